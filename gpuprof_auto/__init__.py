@@ -1,0 +1,30 @@
+"""Profile an LLM server without changing its code.
+
+The names in `__all__` are the whole Python interface. They load on first use, because this
+package is imported at the start of every profiled process.
+"""
+
+from importlib import import_module
+
+_HOMES = {
+    "forward_nvtx_range": "inside.spans.helpers",
+    "instrument": "inside.session",
+    "operations_nvtx_range": "inside.spans.helpers",
+    "profile_method": "inside.spans.helpers",
+    "profile_range": "inside.spans.helpers",
+    "scheduler_nvtx_method": "inside.spans.helpers",
+    "uninstrument": "inside.session",
+}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Recording the steps that the windows ask for."""

@@ -1,0 +1,231 @@
+"""Deciding when it is safe to record, and on which thread."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec
+
+from gpuprof_auto.inside import torch_api
+from gpuprof_auto.inside.capture import wakeups
+from gpuprof_auto.inside.capture.pieces import PieceWriter
+from gpuprof_auto.inside.capture.trigger import Action, Capture, EndCapture, StartPiece, StopPiece, Trigger
+from gpuprof_auto.inside.guard import Fuse, describe_error, note, warn
+from gpuprof_auto.inside.journal import journal
+from gpuprof_auto.inside.spans import records
+from gpuprof_auto.rundir.records import StepRecord, WindowsClosed
+from gpuprof_auto.settings.options import Settings
+
+_Arguments = ParamSpec("_Arguments")
+
+# A loop that records this many spans without a step is spinning idle. They come to about 0.3 MB.
+_IDLE_SPANS = 1000
+# How long a profiler on another thread is held back, so that ours can stop first.
+_HANDOVER_S = 5
+
+
+def _exclusive(
+    method: Callable[Concatenate["Capturer", _Arguments], None],
+) -> Callable[Concatenate["Capturer", _Arguments], None]:
+    """One caller at a time, and none from within: ticks, alarms and torch's hooks may fire anywhere."""
+
+    @functools.wraps(method)
+    def locked(self: "Capturer", /, *args: Any, **kwargs: Any) -> None:
+        with self._changed:
+            if self._busy:
+                return
+            self._busy = True
+            try:
+                self._fuse.call(method, self, *args, **kwargs)
+            finally:
+                self._busy = False
+
+    return locked
+
+
+class Capturer:
+    def __init__(self, settings: Settings) -> None:
+        self.trigger = Trigger(settings.windows)
+        self._max_disk_bytes = settings.max_disk_bytes
+        self._pieces = PieceWriter(settings)
+        self._fuse = Fuse("capturing", "capture-failed")
+        self._changed = threading.Condition()
+        self._busy = False
+        self._owner: int | None = None  # the thread that is recording
+        self._capture: Capture | None = None
+        self._in_step = False
+        self._other_profiler = False
+        self._taken_over = False
+        self._slept_s = 0.0
+        self._step_ended_at: tuple[float, float] | None = None
+
+    @property
+    def is_needed(self) -> bool:
+        return self._owner is not None or not self.trigger.is_done
+
+    @_exclusive
+    def step_begins(self, step: StepRecord, engine_reports_idle: bool) -> None:
+        if self._owner not in (None, threading.get_ident()):
+            warn(
+                "other-thread", "steps ran on a second thread during a capture, which holds only the first's"
+            )
+            return
+        if self._other_profiler or (self._owner is None and torch_api.profiler._is_profiler_enabled):
+            self._suspend()
+            if self.trigger.wants(step):
+                warn("other-profiler", "another torch profiler is running: captures wait until it stops")
+            return
+        if self._taken_over:
+            self._suspend()
+        records.clear_alarm()
+        was_recording = self._capture
+        self._apply(self.trigger.step_begins(step, self._now_s()))
+        self._in_step, self._step_ended_at = self._owner is not None, None
+        if self._in_step and self._capture is not was_recording:
+            wakeups.call_when_thread_ends(self.suspend)
+            if not engine_reports_idle and wakeups.on_main_thread():
+                wakeups.ticker.start(self._tick)
+
+    @_exclusive
+    def step_ends(self, engine_reports_idle: bool) -> None:
+        if self._owner != threading.get_ident():
+            return
+        self._in_step = False
+        if self._other_profiler or self._taken_over:
+            self._suspend()
+        elif not engine_reports_idle:
+            # The next step may never come, so a complete capture is written at once.
+            self._apply(self.trigger.stop_if_spent(self._now_s()))
+            if self._owner is not None:
+                self._step_ended_at = time.monotonic(), time.thread_time()
+                records.set_alarm(_IDLE_SPANS, self.suspend)
+
+    @_exclusive
+    def suspend(self) -> None:
+        if self._owner == threading.get_ident() and torch_api.is_real_execution():
+            self._suspend()
+
+    @_exclusive
+    def start_over(self) -> None:
+        if self._owner == threading.get_ident() and not self._taken_over:
+            self._pieces.drop()
+            self._stopped()
+            self._pieces.clear_marker()
+        if self._owner is None:
+            self.trigger.start_over()
+
+    @_exclusive
+    def close(self) -> None:
+        """Write what there is. A piece on another thread is written when that thread ends."""
+        if self._owner == threading.get_ident():
+            self._suspend()
+        if self._owner is None:
+            self.trigger = Trigger(())
+
+    def other_profiler_arrives(self) -> None:
+        with self._changed:
+            if self._busy:  # it is our own, started through torch's public interface
+                return
+            self._other_profiler = True
+            if self._owner is None:
+                return
+            warn("other-profiler", "another torch profiler started: the capture resumes when it stops")
+            if self._owner == threading.get_ident():
+                self._stand_aside()
+            elif not self._taken_over:
+                self._taken_over = not self._changed.wait_for(lambda: self._owner is None, _HANDOVER_S)
+
+    def other_profiler_leaves(self) -> None:
+        self._other_profiler = False
+
+    def disown(self) -> bool:
+        """Leave the recording to the parent of this forked process. Says whether there was one."""
+        self._changed = threading.Condition()
+        self._fuse.blown = True
+        records.clear_alarm()
+        if self._pieces.recording is None:
+            return False
+        self._pieces.recording.disown()
+        return True
+
+    @_exclusive
+    def _stand_aside(self) -> None:
+        if self._taken_over:
+            self._discard_taken_over()
+        self._suspend()
+
+    @_exclusive
+    def _tick(self) -> None:
+        if self._owner != threading.get_ident() or self._in_step:
+            return
+        if torch_api.dynamo_frame_hook() or not torch_api.is_real_execution():
+            return
+        if self._other_profiler or self._taken_over:
+            self._suspend()
+        else:
+            self._apply(self.trigger.stop_if_spent(self._now_s()))
+
+    def _now_s(self) -> float:
+        """The clock for max_seconds. It stands still while the thread sleeps between steps."""
+        if self._step_ended_at is not None:
+            wall_s, cpu_s = self._step_ended_at
+            self._step_ended_at = time.monotonic(), time.thread_time()
+            self._slept_s += (self._step_ended_at[0] - wall_s) - (self._step_ended_at[1] - cpu_s)
+        return time.monotonic() - self._slept_s
+
+    def _suspend(self) -> None:
+        if not self._taken_over:
+            self._apply(self.trigger.suspend(self._now_s()))
+        elif not self._other_profiler:
+            self._discard_taken_over()
+
+    def _discard_taken_over(self) -> None:
+        recording, self._pieces.recording, self._taken_over = self._pieces.recording, None, False
+        assert recording is not None and self._capture is not None
+        recording.clear_after_takeover()
+        self._fail(self._capture, "a torch profiler on another thread took over")
+
+    def _apply(self, actions: list[Action]) -> None:
+        failed = None
+        for action in actions:
+            try:
+                if action.capture != failed:
+                    self._carry_out(action)
+            except Exception as error:
+                failed = action.capture
+                self._fail(failed, describe_error(error))
+        if actions:
+            self._pieces.clear_marker()
+
+    def _carry_out(self, action: Action) -> None:
+        match action:
+            case StartPiece() if action.is_first and self._disk_is_full():
+                reason = "the run directory has reached --max-disk"
+                warn("max-disk", f"{reason}: no further capture starts")
+                note(WindowsClosed(reason))
+                self.trigger = Trigger(())
+            case StartPiece():
+                self._pieces.start(action)
+                self._owner, self._capture = threading.get_ident(), action.capture
+            case StopPiece():
+                self._stopped()
+                self._pieces.stop(action)
+            case EndCapture():
+                self._pieces.end(action)
+
+    def _stopped(self) -> None:
+        self._owner = self._capture = self._step_ended_at = None
+        self._in_step = False
+        wakeups.ticker.stop()
+        records.clear_alarm()
+        self._changed.notify_all()
+
+    def _fail(self, capture: Capture, reason: str) -> None:
+        self._stopped()
+        self.trigger.give_up(capture)
+        self._pieces.end(EndCapture(capture, reason))
+        self._pieces.clear_marker()
+        warn("capture-failed", f"a capture of {capture.window} failed: {reason}")
+
+    def _disk_is_full(self) -> bool:
+        return journal.run is not None and journal.run.size_bytes() >= self._max_disk_bytes

@@ -1,0 +1,164 @@
+"""Which steps go into which capture: a pure state machine, with no clock, file or torch of its own.
+
+Ranks that see the same steps get the same actions, so they agree without talking to each other.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpuprof_auto.rundir.names import STAGE_SUFFIXES
+from gpuprof_auto.rundir.records import StepRecord
+from gpuprof_auto.settings.windows import Window
+
+
+@dataclass(frozen=True)
+class Capture:
+    """One repeat of one window."""
+
+    window: Window
+    window_index: int
+    repeat_index: int
+    ordinal: int  # from 1, among the captures whose files would otherwise share a name
+
+    @property
+    def key(self) -> str:
+        return f"w{self.window_index}r{self.repeat_index}"
+
+
+@dataclass(frozen=True)
+class StartPiece:
+    capture: Capture
+    is_first: bool
+
+
+@dataclass(frozen=True)
+class StopPiece:
+    capture: Capture
+    steps: tuple[StepRecord, ...]
+
+
+@dataclass(frozen=True)
+class EndCapture:
+    capture: Capture
+    shortfall: str | None
+
+
+Action = StartPiece | StopPiece | EndCapture
+
+
+class _Progress:
+    """How far a window has come with its current repeat."""
+
+    def __init__(self, window: Window, index: int, first_ordinal: int) -> None:
+        self.window = window
+        self.capture = Capture(window, index, 0, first_ordinal)
+        self.clear()
+
+    def clear(self) -> None:
+        self.steps = 0
+        self.pieces = 0
+        self.recorded_s = 0.0
+
+    def next_repeat(self) -> None:
+        done = self.capture
+        self.capture = Capture(self.window, done.window_index, done.repeat_index + 1, done.ordinal + 1)
+        self.clear()
+
+    @property
+    def is_full(self) -> bool:
+        return self.steps >= self.window.steps
+
+    def matches(self, step: StepRecord) -> bool:
+        window = self.window
+        return (
+            window.stage in ("any", step.stage)
+            and step.number >= window.start_step
+            and (step.batch_size or 0) >= window.min_batch
+            and (step.tokens or 0) >= window.min_tokens
+        )
+
+
+class Trigger:
+    """A step goes to the window being recorded if it matches, else to the first listed that does."""
+
+    def __init__(self, windows: Sequence[Window]) -> None:
+        self._open: list[_Progress] = []
+        ordinals: Counter[str | None] = Counter()
+        for index, window in enumerate(windows):
+            suffix = STAGE_SUFFIXES.get(window.stage)
+            self._open.append(_Progress(window, index, ordinals[suffix] + 1))
+            ordinals[suffix] += window.repeat
+        self._recording: _Progress | None = None
+        self._piece_steps: list[StepRecord] = []
+        self._piece_start_s = 0.0
+
+    @property
+    def open_windows(self) -> list[Window]:
+        return [progress.window for progress in self._open]
+
+    @property
+    def is_done(self) -> bool:
+        return not self._open
+
+    def wants(self, step: StepRecord) -> bool:
+        return any(progress.matches(step) for progress in self._open)
+
+    def step_begins(self, step: StepRecord, now_s: float) -> list[Action]:
+        actions: list[Action] = []
+        if self._recording and not (self._recording.matches(step) and self._has_room(self._recording, now_s)):
+            actions += self.suspend(now_s)
+        if not self._recording:
+            self._recording = next((progress for progress in self._open if progress.matches(step)), None)
+            if not self._recording:
+                return actions
+            actions.append(StartPiece(self._recording.capture, is_first=not self._recording.pieces))
+            self._recording.pieces += 1
+            self._piece_steps, self._piece_start_s = [], now_s
+        self._recording.steps += 1
+        self._piece_steps.append(step)
+        return actions
+
+    def stop_if_spent(self, now_s: float) -> list[Action]:
+        """End a capture that has all its steps or has run out of time, without waiting for the next step."""
+        return self.suspend(now_s) if self._recording and not self._has_room(self._recording, now_s) else []
+
+    def suspend(self, now_s: float) -> list[Action]:
+        """Write the piece so far. Its window resumes later, unless it is complete or has hit a limit."""
+        progress, self._recording = self._recording, None
+        if not progress:
+            return []
+        actions: list[Action] = [StopPiece(progress.capture, tuple(self._piece_steps))]
+        progress.recorded_s += now_s - self._piece_start_s
+        window = progress.window
+        if progress.is_full:
+            actions.append(self._end(progress, None))
+        elif progress.recorded_s >= window.max_seconds:
+            actions.append(self._end(progress, f"it reached max_seconds={window.max_seconds}"))
+        elif progress.pieces >= window.max_pieces:
+            actions.append(self._end(progress, f"it reached max_pieces={window.max_pieces}"))
+        return actions
+
+    def give_up(self, capture: Capture) -> None:
+        """Go on as if this capture had ended, because its recording failed."""
+        for progress in [progress for progress in self._open if progress.capture == capture]:
+            if self._recording is progress:
+                self._recording = None
+            self._end(progress, None)
+
+    def start_over(self) -> None:
+        """Forget the steps of unfinished captures."""
+        self._recording = None
+        for progress in self._open:
+            progress.clear()
+
+    def _has_room(self, progress: _Progress, now_s: float) -> bool:
+        recorded_s = progress.recorded_s + (now_s - self._piece_start_s)
+        return not progress.is_full and recorded_s < progress.window.max_seconds
+
+    def _end(self, progress: _Progress, shortfall: str | None) -> EndCapture:
+        ended = EndCapture(progress.capture, shortfall)
+        progress.next_repeat()
+        if progress.capture.repeat_index == progress.window.repeat:
+            self._open.remove(progress)
+        return ended

@@ -1,0 +1,1 @@
+"""One probe table and one small module per engine."""

@@ -1,0 +1,50 @@
+"""Replacing one attribute through wrapt, in a way that can be undone."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+from gpuprof_auto.inside import torch_api
+from gpuprof_auto.inside.spans.wrappers import Function, wrap_descriptor
+
+
+class Patch:
+    """`path` may be dotted. `decorate` gets the plain function, whichever way it is bound."""
+
+    def __init__(self, target: Any, path: str, decorate: Callable[[Function], Function]) -> None:
+        self._owner, self._name, self._original = wrapt.resolve_path(target, path)
+        self._is_inherited = self._name not in getattr(self._owner, "__dict__", (self._name,))
+        factory: Any = self._build  # wrapt takes any factory, though its types ask for a proxy
+        self.wrapper = wrapt.wrap_object(self._owner, self._name, factory, (decorate,))
+
+    def undo(self) -> None:
+        """Does nothing if someone has since wrapped our wrapper: taking it out would take out theirs."""
+        if inspect.getattr_static(self._owner, self._name, None) is not self.wrapper:
+            return
+        if self._is_inherited:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._original)
+
+    def _build(self, original: Any, decorate: Callable[[Function], Function]) -> Any:
+        if self._is_inherited and isinstance(self._owner, type) and _is_ordinary_function(original):
+            original = _call_to_super(self._owner, self._name, original)
+        return wrap_descriptor(original, decorate)
+
+
+def _is_ordinary_function(function: Any) -> bool:
+    suspends = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+    return inspect.isfunction(function) and not function.__code__.co_flags & suspends
+
+
+def _call_to_super(owner: type, name: str, inherited: Function) -> Function:
+    """Look the method up on each call, as Python would: torch.fx, for one, swaps it in the base class."""
+
+    def inherited_call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(super(owner, self), name)(*args, **kwargs)
+
+    torch_api.keep_dynamo_out_of(inherited_call.__code__)
+    return functools.update_wrapper(inherited_call, inherited)

@@ -1,0 +1,1 @@
+"""Finding the functions that probe tables name, and wrapping them."""

@@ -1,0 +1,110 @@
+"""Attaching a table's probes as their modules are imported, and recording how each fared."""
+
+import inspect
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import importlib_metadata
+import wrapt
+
+from gpuprof_auto.inside.guard import describe_error, note, warn
+from gpuprof_auto.inside.patches import Patch
+from gpuprof_auto.inside.probes.scopes import Instrumentation
+from gpuprof_auto.inside.torch_api import when_imported
+from gpuprof_auto.rundir.records import EngineFound, ProbeAttached, ProbeMissing
+from gpuprof_auto.settings.probe_table import Location, Probe, ProbeTable
+
+MAIN = "__main__"
+
+
+class AttachedTable:
+    def __init__(self, table: ProbeTable, nvtx_groups: frozenset[str]) -> None:
+        self.table = table
+        self._nvtx_groups = nvtx_groups
+        self._patches: list[tuple[Probe, Patch, Instrumentation]] = []
+        self._failures: dict[tuple[Probe, Location], str] = {}
+        self._version: str | None = None
+        self._engine_seen = False
+        self._detached = False
+
+    @property
+    def targets(self) -> list[tuple[Probe, Location]]:
+        return [(probe, at) for probe in self.table.probes for at in probe.at]
+
+    def watch_imports(self) -> None:
+        modules = {at.module for _, at in self.targets} - {MAIN}
+        if self.table.engine:  # so that an engine whose modules have all moved is still noticed
+            modules |= {module.partition(".")[0] for module in modules}
+        for name in sorted(modules):
+            when_imported(name, lambda module, name=name: self._imported(name, module), f"probing {name}")  # type: ignore[misc]
+
+    def attach(self, probe: Probe, at: Location, module: ModuleType) -> None:
+        if self._detached:
+            return
+        try:
+            if not self._is_wrapped(probe, wrapt.resolve_path(module, at.attribute)[2]):
+                instrumentation = Instrumentation(probe, self.table.engine, self._nvtx_groups)
+                patch = Patch(module, at.attribute, instrumentation.decorate)
+                self._patches.append((probe, patch, instrumentation))
+        except AttributeError:
+            self.fail(probe, at, f"{at.module} has no {at.attribute}")
+        except Exception as error:
+            self.fail(probe, at, f"{at} cannot be wrapped: {describe_error(error)}")
+        else:
+            note(ProbeAttached(self.table.engine, probe.name, str(at)))
+
+    def fail(self, probe: Probe, at: Location, reason: str) -> None:
+        """A probe is missing once all its locations have failed."""
+        self._failures.setdefault((probe, at), reason)
+        if all((probe, other) in self._failures for other in probe.at) and probe.expected_in(self._version):
+            note(ProbeMissing(self.table.engine, probe.name, reason))
+            if at.module != MAIN:  # most processes of a run have some other __main__
+                warn("probe-missing", f"probe {probe.name} is missing: {reason}")
+
+    def detach(self) -> None:
+        self._detached = True
+        while self._patches:
+            _, patch, instrumentation = self._patches.pop()
+            instrumentation.switch_off()
+            patch.undo()
+
+    def _imported(self, name: str, module: ModuleType) -> None:
+        if self._detached:
+            return
+        if self.table.engine and not self._engine_seen:
+            self._engine_seen = True
+            self._meet_engine(self.table.engine)
+        for probe, at in self.targets:
+            if at.module == name:
+                self.attach(probe, at, module)
+
+    def _meet_engine(self, engine: str) -> None:
+        found = (d for name in self.table.distributions for d in importlib_metadata.distributions(name=name))
+        self._version = next((distribution.version for distribution in found), None)
+        note(EngineFound(engine, self._version))
+        for probe, at in self.targets:
+            if _is_surely_absent(at.module):  # its import hook will never fire
+                self.fail(probe, at, f"there is no module {at.module}")
+
+    def _is_wrapped(self, probe: Probe, current: object) -> bool:
+        """Also when the function came here by inheritance or import, from where we had wrapped it."""
+        ours = {
+            id(_function_of(patch.wrapper)) for other, patch, _ in self._patches if other.name == probe.name
+        }
+        function = _function_of(current)
+        return callable(function) and id(inspect.unwrap(function, stop=lambda f: id(f) in ours)) in ours
+
+
+def _function_of(attribute: object) -> object:
+    return attribute.__func__ if isinstance(attribute, staticmethod | classmethod) else attribute
+
+
+def _is_surely_absent(module: str) -> bool:
+    """Looks at files, because asking the import system would import the parent packages."""
+    package, *parts = module.split(".")
+    roots = getattr(sys.modules.get(package), "__path__", None)
+    if not parts or not roots or module in sys.modules:
+        return False
+    paths = [Path(root, *parts) for root in roots]
+    return not any(path.is_dir() or any(path.parent.glob(f"{path.name}.*")) for path in paths)

@@ -1,0 +1,1 @@
+"""Named intervals, emitted to torch's profiler and to NVTX."""

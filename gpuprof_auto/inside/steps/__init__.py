@@ -1,0 +1,1 @@
+"""Telling where each step begins and ends, and what it holds."""

@@ -1,0 +1,53 @@
+"""What one step holds, and the name of its span."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gpuprof_auto.inside import torch_api
+from gpuprof_auto.rundir.names import STAGE_SUFFIXES
+from gpuprof_auto.settings.windows import STAGES
+
+
+class Step(NamedTuple):
+    stage: str
+    batch_size: int | None = None
+    tokens: int | None = None
+    mode: str | None = None  # the engine's word for it, if that says more than the stage
+    is_real: bool = True  # False for warm-up, health checks and empty batches
+    is_inferred: bool = False
+    engine_reports_idle: bool = False  # so a capture can run on past the step, to take in its results
+
+    @property
+    def label(self) -> str:
+        mode = self.mode or STAGE_SUFFIXES.get(self.stage, "OTHER")
+        batch = "" if self.batch_size is None else f" bs={self.batch_size}"
+        tokens = f" toks={self.tokens}" if mode == "EXTEND" and self.tokens is not None else ""
+        return f"step[{mode}{batch}{tokens}]"
+
+
+def step_from_description(description: Step | Mapping[str, Any], default_stage: str) -> Step:
+    """Check what a probe's `describe` function returned."""
+    if isinstance(description, Step):
+        return description
+    stage = description.get("stage", default_stage)
+    sizes = [description.get(key) for key in ("batch_size", "tokens")]
+    if stage not in STAGES:
+        raise ValueError(f"describe gave a stage other than {', '.join(STAGES)}")
+    if not all(size is None or (type(size) is int and 0 <= size < 2**63) for size in sizes):
+        raise TypeError("describe must give batch_size and tokens as plain int")  # int(tensor) would sync
+    return Step(stage, sizes[0], sizes[1], is_real=not description.get("warmup"))
+
+
+def infer_step(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Step:
+    """Guess from the token ids: `input_ids`, or else the first tensor given. Only shapes are read."""
+    torch = torch_api.torch
+    if torch is None:
+        return Step("other")
+    candidates = (kwargs.get("input_ids"), *args, *kwargs.values())
+    ids = next((value for value in candidates if isinstance(value, torch.Tensor)), None)
+    if ids is None or ids.is_nested or not ids.dim():
+        return Step("other")
+    if ids.dtype not in (torch.int32, torch.int64) or ids.dim() > 2:
+        return Step("other", int(ids.shape[0]))
+    batch_size, length = map(int, ids.shape) if ids.dim() == 2 else (1, int(ids.shape[0]))
+    return Step("prefill" if length > 1 else "decode", batch_size, batch_size * length, is_inferred=True)

@@ -1,0 +1,167 @@
+"""Every private torch name that we use, bound once the program itself has imported torch."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, SimpleNamespace
+from typing import Any
+
+import wrapt
+
+from gpuprof_auto.inside.guard import Fuse
+
+torch: Any = None
+
+# Hot paths read these through the module. Until torch arrives, they say that nothing is going on.
+profiler: Any = SimpleNamespace(_is_profiler_enabled=False)  # true on all threads, unlike the C flag
+is_dynamo_tracing: Callable[[], bool] = bool  # ask first: Dynamo would guard on whatever is read before
+dynamo_frame_hook: Callable[[], object] = bool  # set inside a compiled call, between its graphs too
+enter_record: Callable[[str], object]
+exit_record: Callable[[object], None]
+
+
+def _bind(module: Any) -> None:
+    global torch, profiler, is_dynamo_tracing, dynamo_frame_hook, enter_record, exit_record
+    # The same events as record_function, at a fifth of its cost. Ending one twice is harmless.
+    enter_record = module._C._autograd._record_function_with_args_enter
+    exit_record = module._C._autograd._record_function_with_args_exit
+    is_dynamo_tracing = module.compiler.is_dynamo_compiling
+    dynamo_frame_hook = getattr(module._C._dynamo.eval_frame, "get_eval_frame_callback", bool)
+    torch, profiler = module, module.autograd.profiler
+
+
+def when_imported(module_name: str, hook: Callable[[Any], None], feature: str) -> None:
+    """An error in a bare wrapt hook would fail the program's own import."""
+    wrapt.register_post_import_hook(lambda module: Fuse(feature).call(hook, module), module_name)
+
+
+def keep_dynamo_out_of(code: CodeType) -> None:
+    """After a graph break Dynamo would compile our wrapper as a frame of its own, once per callee."""
+    when_imported("torch._dynamo.eval_frame", lambda module: module.skip_code(code), "torch.compile support")
+
+
+def accelerator() -> str | None:
+    """The device type in use. Asking never initialises one."""
+    return "cuda" if torch is not None and torch.cuda.is_initialized() else None
+
+
+def synchronize() -> None:
+    if device := accelerator():
+        getattr(torch, device).synchronize()
+
+
+def is_real_execution() -> bool:
+    """False while torch builds a graph or runs a backward pass.
+
+    A device sync would void a CUDA graph capture, and autograd puts back the profiler state that
+    it found, so no profiler may start or stop there.
+    """
+    if torch is None:
+        return True
+    if torch.compiler.is_compiling() or torch._C._current_graph_task_id() != -1:
+        return False
+    return not (accelerator() == "cuda" and torch.cuda.is_current_stream_capturing())
+
+
+def set_thread_recording(enabled: bool) -> None:
+    torch.autograd._enable_record_function(enabled)
+
+
+def end_record_function(span: Any) -> None:
+    """End a `record_function` now; its own exit then does nothing."""
+    with torch._C.DisableTorchFunctionSubclass():
+        torch.ops.profiler._record_function_exit._RecordFunction(span.record)
+
+
+def disown_profiler() -> None:
+    """In a forked child, silence the parent's profiler without touching its threads or devices."""
+    set_thread_recording(False)
+    profiler._is_profiler_enabled = False
+
+
+# What every profiler built on torch.autograd.profiler calls as it comes and goes.
+PROFILER_ARRIVES = ("_prepare_profiler", "_run_on_profiler_start")
+PROFILER_LEAVES = "_run_on_profiler_stop"
+
+
+@dataclass(frozen=True)
+class ProfilerOptions:
+    cpu: bool
+    device: str | None
+    operators: bool
+    with_stack: bool
+    record_shapes: bool
+
+
+class LowLevelProfiler:
+    """Kineto without torch.profiler, which imports Inductor to start and cannot leave operators out."""
+
+    def __init__(self, options: ProfilerOptions) -> None:
+        template = profiler.profile(
+            use_kineto=True,
+            use_cpu=options.cpu,
+            use_device=options.device,
+            with_stack=options.with_stack,
+            record_shapes=options.record_shapes,
+        )
+        self._config, self._activities = template.config(), template.kineto_activities
+        self._scopes = set() if options.operators else {torch._C._profiler.RecordScope.USER_SCOPE}
+
+    def start(self) -> None:
+        torch.autograd._prepare_profiler(self._config, self._activities)
+        torch.autograd._enable_profiler(self._config, self._activities, self._scopes)
+        profiler._is_profiler_enabled = True
+
+    def stop(self, path: Path | None) -> None:
+        profiler._is_profiler_enabled = False
+        result = torch.autograd._disable_profiler()
+        if path is not None:
+            result.save(str(path))
+
+    def clear_after_takeover(self) -> None:
+        """Another thread's profiler cancelled our Kineto session, and stopping without one segfaults."""
+        torch.autograd._prepare_profiler(self._config, self._activities)
+        self.stop(None)
+
+
+class PublicProfiler:
+    """The slower way, for a torch that lacks the names above. It always records operators."""
+
+    def __init__(self, options: ProfilerOptions) -> None:
+        names = ["CPU"] * options.cpu + ([options.device.upper()] if options.device else [])
+        self._profile = torch.profiler.profile(
+            activities=[getattr(torch.profiler.ProfilerActivity, name) for name in names],
+            with_stack=options.with_stack,
+            record_shapes=options.record_shapes,
+        )
+
+    def start(self) -> None:
+        self._profile.start()
+
+    def stop(self, path: Path | None) -> None:
+        self._profile.stop()
+        if path is not None:
+            self._profile.export_chrome_trace(str(path))
+
+    def clear_after_takeover(self) -> None:
+        set_thread_recording(False)
+
+
+def new_profiler(options: ProfilerOptions) -> LowLevelProfiler | PublicProfiler:
+    if all(hasattr(torch.autograd, f"_{verb}_profiler") for verb in ("prepare", "enable", "disable")):
+        with suppress(AttributeError, TypeError):
+            return LowLevelProfiler(options)
+    return PublicProfiler(options)
+
+
+def distributed_rank() -> tuple[int, int] | None:
+    """Rank and world size, if the program has set up torch.distributed."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return None
+
+
+when_imported("torch", _bind, "support for this torch")

@@ -1,0 +1,64 @@
+"""What the commands share: the options that set variables, and the way that errors and news are shown."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import click
+
+from gpuprof_auto.errors import InputError
+from gpuprof_auto.settings.options import OPTIONS, parse_setting
+
+_Callback = TypeVar("_Callback", bound=Callable[..., Any])
+
+HELP_FLAGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+
+
+class Command(click.Command):
+    """Turns bad input into one line and exit status 2."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            say(f"error: {error}")
+        except OSError as error:
+            say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        raise SystemExit(2)
+
+
+def say(message: str) -> None:
+    """Names from programs and files may hold control characters; a terminal must not act on them."""
+    text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
+    with suppress(OSError):  # a closed pipe must not change the exit status
+        click.echo(f"gpuprof: {text}", err=True)
+
+
+def say_lines(lines: Iterable[str]) -> None:
+    say("\n".join(lines))
+
+
+def setting_options(callback: _Callback) -> _Callback:
+    for option in reversed(OPTIONS):
+        if option.flags:
+            kind: dict[str, Any] = {"metavar": option.metavar} if option.metavar else {"is_flag": True}
+            text = f"{option.help} [{option.variable}]"
+            add = click.option(*option.flags, option.field, multiple=option.repeatable, help=text, **kind)
+            callback = add(callback)
+    return callback
+
+
+def environment_with(flags: dict[str, Any]) -> dict[str, str]:
+    """Our environment, with each flag that was given written into its variable."""
+    environ = dict(os.environ)
+    for option in OPTIONS:
+        value = flags.get(option.field)
+        if value in (None, False, ()):
+            continue
+        text = "1" if value is True else value if isinstance(value, str) else ",".join(value)
+        if not text.strip():
+            raise InputError(f"{option.flags[-1]} is empty: expected {option.metavar}")
+        parse_setting(option.flags[-1], text, option.parse)
+        environ[option.variable] = text
+    return environ

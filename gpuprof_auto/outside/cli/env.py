@@ -1,0 +1,36 @@
+"""gpuprof env"""
+
+import json
+import shlex
+from typing import Any
+
+import click
+
+from gpuprof_auto.outside.cli.common import Command, environment_with, say, setting_options
+from gpuprof_auto.outside.launch.environment import prepare_run
+from gpuprof_auto.settings.options import load_settings
+
+
+@click.command(cls=Command)
+@setting_options
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object, as Ray's env_vars takes.")
+def env(as_json: bool, **flags: Any) -> None:
+    """Print the variables for workers that gpuprof-run does not launch.
+
+    \b
+        eval "$(gpuprof env --capture decode:5)"
+        srun python serve.py
+        gpuprof finish "$GPUPROF_DIR"
+
+    It creates the run directory, which all the workers must be able to reach.
+    """
+    environ = environment_with(flags)
+    settings = load_settings(environ)
+    variables = {"GPUPROF_DISABLE": "1"}
+    if not settings.disable:
+        run, variables = prepare_run(settings, environ, None)
+        say(f"afterwards, get the traces with: gpuprof finish {shlex.quote(str(run.path))}")
+    if as_json:
+        click.echo(json.dumps(variables, indent=2))
+    else:
+        click.echo("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()))

@@ -1,0 +1,24 @@
+"""gpuprof finish"""
+
+from pathlib import Path
+
+import click
+
+from gpuprof_auto.outside.cli.common import Command, say_lines
+from gpuprof_auto.outside.finish.finish import finish_run
+from gpuprof_auto.outside.finish.summary import summarize
+from gpuprof_auto.rundir.layout import RunDirectory
+
+
+@click.command(cls=Command)
+@click.argument("run", type=click.Path(path_type=Path))
+def finish(run: Path) -> None:
+    """Write the traces and summary of a run whose launcher was killed or absent.
+
+    \b
+        gpuprof finish gpuprof-runs/20261225-184410
+
+    It can be repeated, and never overwrites a trace.
+    """
+    directory = RunDirectory(run.absolute())
+    say_lines(summarize(directory, finish_run(directory)))

@@ -1,0 +1,17 @@
+"""gpuprof"""
+
+import click
+
+from gpuprof_auto.outside.cli.common import HELP_FLAGS
+from gpuprof_auto.outside.cli.env import env
+from gpuprof_auto.outside.cli.finish import finish
+
+
+@click.group(commands=[env, finish], context_settings=HELP_FLAGS)
+@click.version_option(package_name="gpuprof-auto")
+def gpuprof() -> None:
+    """Work with runs and traces. To make a run:
+
+    \b
+        gpuprof-run --capture prefill:2,decode:5 python serve.py
+    """

@@ -1,0 +1,80 @@
+"""gpuprof-run"""
+
+import os
+import shutil
+from typing import Any, NoReturn
+
+import click
+
+from gpuprof_auto.outside.cli.common import (
+    HELP_FLAGS,
+    Command,
+    environment_with,
+    say,
+    say_lines,
+    setting_options,
+)
+from gpuprof_auto.outside.finish.finish import finish_run, publishing_meanwhile
+from gpuprof_auto.outside.finish.summary import describe_file, summarize
+from gpuprof_auto.outside.launch.child import Child, exit_like
+from gpuprof_auto.outside.launch.environment import prepare_run
+from gpuprof_auto.rundir.layout import RunDirectory
+from gpuprof_auto.settings.options import load_settings
+
+
+@click.command(cls=Command, context_settings={**HELP_FLAGS, "allow_interspersed_args": False})
+@setting_options
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.version_option(package_name="gpuprof-auto")
+def gpuprof_run(command: tuple[str, ...], **flags: Any) -> NoReturn:
+    """Run a program under the profiler, with no change to its code.
+
+    \b
+        gpuprof-run --capture prefill:2,decode:5 python serve.py
+
+    A STAGE is prefill, decode, mixed, other or any. The keys are start_step, min_batch, min_tokens, repeat,
+    max_seconds and max_pieces. Each option only sets the variable in brackets, so either will do.
+    """
+    environ = environment_with(flags)
+    settings = load_settings(environ)
+    if shutil.which(command[0]) is None:
+        is_there = os.sep in command[0] and os.access(command[0], os.F_OK)
+        _cannot_start(command[0], "not an executable file" if is_there else None)
+    if settings.disable:
+        exit_like(_start(command, environ).wait())
+
+    run, variables = prepare_run(settings, environ, command)
+    say(
+        f"writing to {run.path}"
+        + f"; capturing {','.join(map(str, settings.windows))}" * bool(settings.windows)
+    )
+    child = _start(command, environ | variables)
+    with publishing_meanwhile(run, lambda capture: say(f"wrote {describe_file(capture)}")):
+        returncode = child.wait()
+    try:
+        _finish(run, child, returncode)
+    finally:
+        exit_like(returncode)
+
+
+def _start(command: tuple[str, ...], environ: dict[str, str]) -> Child:
+    try:
+        return Child(command, environ)
+    except OSError as error:
+        _cannot_start(command[0], None if isinstance(error, FileNotFoundError) else error.strerror)
+
+
+def _cannot_start(program: str, reason: str | None) -> NoReturn:
+    """Exits as a shell would."""
+    say(f"error: {program}: {reason or 'command not found'}")
+    raise SystemExit(126 if reason else 127)
+
+
+def _finish(run: RunDirectory, child: Child, returncode: int) -> None:
+    try:
+        child.accept_signals()
+        say_lines(summarize(run, finish_run(run, returncode)))
+    except KeyboardInterrupt:
+        say(f"interrupted; to get the traces: gpuprof finish {run.path}")
+    except Exception as error:
+        say(f"could not finish the run ({error}); to try again: gpuprof finish {run.path}")

@@ -1,0 +1,145 @@
+"""The work after a run, which can be repeated, and the part of it that is done while the run goes on."""
+
+import fcntl
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+
+from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
+from gpuprof_auto.outside.finish.manifest import (
+    CaptureOutcome,
+    Manifest,
+    ProbeOutcome,
+    Probes,
+    Worker,
+    read_manifest,
+    write_manifest,
+)
+from gpuprof_auto.outside.finish.outcomes import capture_outcomes
+from gpuprof_auto.outside.finish.publish import publish_captures
+from gpuprof_auto.rundir import records
+from gpuprof_auto.rundir.layout import RunDirectory
+from gpuprof_auto.rundir.tally import read_tally
+from gpuprof_auto.settings.windows import parse_windows
+
+_POLL_S = 1
+
+
+def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = True) -> Manifest:
+    """Publish the captures and rebuild run.json. Until the run has `ended`, open windows are left alone."""
+    read_manifest(run)  # refuses a folder that is not a run, before anything is put in it
+    with _locked(run):
+        start = read_manifest(run)
+        logs = read_journals(run)
+        published = publish_captures(run, logs, unfinished_too=ended)
+        workers = sorted(_workers(logs), key=lambda worker: worker.rank)
+        captures = [outcome for log in logs for outcome in capture_outcomes(log, published, ended)]
+        if ended and not captures:
+            captures = _unarmed_windows(start, workers)
+        manifest = msgspec.structs.replace(
+            start,
+            exit_status=start.exit_status if exit_status is None else exit_status,
+            versions=start.versions | _versions(logs),
+            engines={found.name: found.version for log in logs for found in log.every(records.EngineFound)},
+            ranks=workers,
+            probes=_probes(logs, start.probes.asked),
+            captures=sorted(captures, key=lambda capture: capture.rank or 0),
+            warnings=list(dict.fromkeys(warning for log in logs for warning in log.every(records.Warned))),
+        )
+        write_manifest(run, manifest)
+    return manifest
+
+
+@contextmanager
+def publishing_meanwhile(run: RunDirectory, announce: Callable[[CaptureOutcome], None]) -> Iterator[None]:
+    """A server may run for days, so its traces appear as soon as they are complete."""
+    stopped = threading.Event()
+
+    def publish() -> None:
+        seen_bytes, announced = 0, set()
+        while not stopped.wait(_POLL_S):
+            with suppress(OSError, InputError):  # the final pass meets it again, and reports it
+                written_bytes = sum(folder.journal.stat().st_size for folder in run.process_folders())
+                if written_bytes == seen_bytes:
+                    continue
+                seen_bytes = written_bytes
+                for capture in finish_run(run, ended=False).captures:
+                    if capture.file and capture.file not in announced and not stopped.is_set():
+                        announced.add(capture.file)
+                        announce(capture)
+
+    threading.Thread(target=publish, daemon=True).start()
+    try:
+        yield
+    finally:
+        stopped.set()
+
+
+@contextmanager
+def _locked(run: RunDirectory) -> Iterator[None]:
+    run.create()
+    with run.finish_lock.open("w") as file:
+        with suppress(OSError):  # some cluster file systems have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _workers(logs: list[ProcessLog]) -> Iterator[Worker]:
+    for log in logs:
+        ready, process = log.last(records.WorkerReady), log.last(records.ProcessStarted)
+        if ready and process:
+            yield Worker(
+                rank=ready.rank.number,
+                label=ready.rank.label,
+                world_size=ready.rank.world_size,
+                host=process.host,
+                pid=process.pid,
+                step_source=ready.step_source,
+                stages_inferred=ready.stages_inferred,
+                steps={stage: totals.steps for stage, totals in read_tally(log.folder.tally).items()},
+            )
+
+
+def _versions(logs: list[ProcessLog]) -> dict[str, str]:
+    """Those of a worker, if there was one."""
+    for log in logs:
+        ready, process = log.last(records.WorkerReady), log.last(records.ProcessStarted)
+        if ready and process:
+            return {"python": process.python} | ({"torch": ready.torch} if ready.torch else {})
+    return {}
+
+
+def _probes(logs: list[ProcessLog], asked: dict[str, list[str]]) -> Probes:
+    """A probe that attached in any process is not missing."""
+    attached: dict[tuple[str | None, str], dict[str, None]] = {}
+    missing: dict[tuple[str | None, str], str] = {}
+    for log in logs:
+        for found in log.every(records.ProbeAttached):
+            attached.setdefault((found.engine, found.name), {})[found.at] = None
+        missing |= {(lost.engine, lost.name): lost.reason for lost in log.every(records.ProbeMissing)}
+    heard_of = {name for _, name in [*attached, *missing]}
+    for name, locations in asked.items():
+        if name not in heard_of:
+            modules = dict.fromkeys(location.partition(":")[0] for location in locations)
+            missing[None, name] = f"no profiled process imported {' or '.join(modules)}"
+    return Probes(
+        asked,
+        [ProbeOutcome(name, engine, tuple(at)) for (engine, name), at in attached.items()],
+        [
+            ProbeOutcome(key[1], key[0], reason=reason)
+            for key, reason in missing.items()
+            if key not in attached
+        ],
+    )
+
+
+def _unarmed_windows(start: Manifest, workers: list[Worker]) -> list[CaptureOutcome]:
+    ranks = ", ".join(map(str, sorted({worker.rank for worker in workers})))
+    reason = f"--ranks names none of the ranks that ran ({ranks})" if workers else "no step ran"
+    windows = parse_windows(start.settings.get("GPUPROF_CAPTURE", ""))
+    return [
+        CaptureOutcome(str(window), "never_fired", reason=reason, stage=window.stage) for window in windows
+    ]

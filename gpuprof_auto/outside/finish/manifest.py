@@ -1,0 +1,123 @@
+"""run.json. The launcher writes how the run began; the rest is rebuilt from the journals."""
+
+import os
+from datetime import datetime
+from importlib.metadata import version
+from typing import Literal
+
+import msgspec
+
+from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.files import appear_by_rename
+from gpuprof_auto.rundir.layout import FORMAT_VERSION, RunDirectory
+from gpuprof_auto.rundir.records import StepRecord, Warned
+from gpuprof_auto.settings.options import Settings
+
+
+class Worker(msgspec.Struct, frozen=True):
+    rank: int
+    label: str
+    world_size: int
+    host: str
+    pid: int
+    step_source: str
+    stages_inferred: bool
+    steps: dict[str, int]
+
+
+class ProbeOutcome(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    engine: str | None = None
+    at: tuple[str, ...] = ()
+    reason: str | None = None
+
+
+class Probes(msgspec.Struct, frozen=True):
+    asked: dict[str, list[str]] = {}  # the user's own, with their locations
+    attached: list[ProbeOutcome] = []
+    missing: list[ProbeOutcome] = []
+
+
+class CaptureOutcome(msgspec.Struct, frozen=True):
+    window: str
+    status: Literal["complete", "short", "failed", "never_fired"]
+    rank: int | None = None
+    reason: str | None = None
+    id: str | None = None
+    stage: str | None = None
+    file: str | None = None
+    steps: list[StepRecord] = []
+    pieces: int = 0
+    pause_ms: float = 0.0
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    format_version: int = FORMAT_VERSION
+    command: list[str] | None = None
+    started: str | None = None
+    exit_status: int | None = None
+    settings: dict[str, str] = {}
+    versions: dict[str, str] = {}
+    engines: dict[str, str | None] = {}
+    ranks: list[Worker] = []
+    probes: Probes = Probes()
+    captures: list[CaptureOutcome] = []
+    warnings: list[Warned] = []
+
+    @classmethod
+    def for_new_run(
+        cls, settings: Settings, variables: dict[str, str], command: list[str] | None
+    ) -> "Manifest":
+        from_file = settings.probe_table.probes if settings.probe_table else ()
+        asked: dict[str, list[str]] = {}
+        for probe in settings.step_functions + settings.spans + from_file:
+            asked.setdefault(probe.name, []).extend(map(str, probe.at))
+        return cls(
+            command=command and [_as_text(argument) for argument in command],
+            started=datetime.now().astimezone().isoformat(timespec="seconds"),
+            settings={name: _as_text(value) for name, value in variables.items()},
+            versions={"gpuprof": version("gpuprof-auto")},
+            probes=Probes(asked),
+        )
+
+
+def claim_directory(run: RunDirectory, manifest: Manifest) -> bool:
+    """Make the folder this run's. False if it already belongs to another."""
+    run.create()
+    try:
+        with run.manifest.open("xb") as file:
+            file.write(_encode(manifest))
+    except FileExistsError:
+        return False
+    return True
+
+
+def read_manifest(run: RunDirectory) -> Manifest:
+    if not run.manifest.is_file():
+        if run.processes.is_dir():  # the variables were set by hand
+            return Manifest()
+        raise InputError(f"{run.path} is not a run directory: give the folder that holds run.json")
+    try:
+        content = run.manifest.read_bytes()
+        if (found := msgspec.json.decode(content, type=_Version).format_version) > FORMAT_VERSION:
+            raise InputError(f"{run.manifest} has format version {found}: upgrade gpuprof-auto to read it")
+        return msgspec.json.decode(content, type=Manifest)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{run.manifest} is damaged ({error}): move it away to have it rebuilt") from None
+
+
+def write_manifest(run: RunDirectory, manifest: Manifest) -> None:
+    with appear_by_rename(run.manifest) as temporary:
+        temporary.write_bytes(_encode(manifest))
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+def _encode(manifest: Manifest) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
+
+
+def _as_text(argument: str) -> str:
+    return os.fsencode(argument).decode(errors="replace")

@@ -1,0 +1,98 @@
+"""What became of each window on each rank, and why."""
+
+from collections.abc import Iterator, Mapping
+
+from gpuprof_auto.outside.finish.journals import CaptureLog, ProcessLog
+from gpuprof_auto.outside.finish.manifest import CaptureOutcome
+from gpuprof_auto.outside.finish.publish import Published
+from gpuprof_auto.rundir.records import Warned, WindowsClosed, WorkerReady
+from gpuprof_auto.rundir.tally import StageTotals, read_tally
+from gpuprof_auto.settings.windows import Window, parse_windows
+
+
+def capture_outcomes(log: ProcessLog, published: list[Published], ended: bool) -> Iterator[CaptureOutcome]:
+    """While the run goes on, only the captures that have ended."""
+    worker = log.last(WorkerReady)
+    if worker is None:
+        return
+    captures = log.captures()
+    own = [entry for entry in published if entry.process == log.folder.path.name]
+    for index, window in enumerate(parse_windows(",".join(worker.windows))):
+        fired = [capture for capture in captures if capture.started.window == index]
+        for capture in fired:
+            if capture.ended or ended:
+                yield from _outcomes_of(log, worker.rank.number, window, capture, own)
+        if ended and len(fired) < window.repeat:
+            reason = _why_no_more(log, window)
+            if fired:
+                reason = (
+                    f"{window.repeat - len(fired)} of its {window.repeat} repeats were left when {reason}"
+                )
+            yield CaptureOutcome(str(window), "never_fired", worker.rank.number, reason, stage=window.stage)
+
+
+def _outcomes_of(
+    log: ProcessLog, rank: int, window: Window, capture: CaptureLog, published: list[Published]
+) -> Iterator[CaptureOutcome]:
+    if capture.ended:
+        shortfall = capture.ended.shortfall
+    elif log.folder.recording_marker.exists() and sum(len(p.steps) for p in capture.pieces) < window.steps:
+        shortfall = "the process was killed, or is still running, with steps recorded but not yet written"
+    else:
+        shortfall = _why_no_more(log, window)
+    if not capture.pieces:
+        yield CaptureOutcome(str(window), "failed", rank, shortfall, capture.started.capture_id, window.stage)
+    for entry in published:
+        if pieces := [piece for piece in capture.pieces if piece.file in entry.pieces]:
+            steps = [step for piece in pieces for step in piece.steps]
+            is_short = len(steps) < window.steps
+            yield CaptureOutcome(
+                window=str(window),
+                status="failed" if entry.problem else "short" if is_short else "complete",
+                rank=rank,
+                reason=entry.problem or ((shortfall or "the rest is in another file") if is_short else None),
+                id=entry.capture_id,
+                stage=window.stage,
+                file=entry.file,
+                steps=steps,
+                pieces=len(pieces),
+                pause_ms=round(sum(piece.pause_ns for piece in pieces) / 1e6, 3),
+            )
+
+
+def _why_no_more(log: ProcessLog, window: Window) -> str:
+    if closed := log.last(WindowsClosed):
+        return closed.reason
+    if unmet := unmet_condition(window, read_tally(log.folder.tally)):
+        return unmet
+    if any(warning.name == "other-profiler" for warning in log.every(Warned)):
+        return "another torch profiler was running"
+    return _ran_out(window, read_tally(log.folder.tally))
+
+
+def unmet_condition(window: Window, totals: Mapping[str, StageTotals]) -> str | None:
+    """A condition of the window that no step met."""
+    if not totals:
+        return "no step ran (warm-up and health checks do not count)"
+    matching = _matching(window, totals)
+    stage = "" if window.stage == "any" else f"{window.stage} "
+    if not matching:
+        advice = ": use --capture any:5" if set(totals) == {"other"} else ""
+        return f"no {stage}step ran, only {' and '.join(totals)} ones{advice}"
+    if (largest := max(total.largest_batch for total in matching)) < window.min_batch:
+        return f"the largest {stage}batch was {largest}" if largest else "the steps have no known batch size"
+    if (most := max(total.most_tokens for total in matching)) < window.min_tokens:
+        return f"the largest {stage}step had {most} tokens" if most else "the steps have no known token count"
+    if (steps := sum(total.steps for total in totals.values())) < window.start_step:
+        return f"the last step was number {steps}"
+    return None
+
+
+def _ran_out(window: Window, totals: Mapping[str, StageTotals]) -> str:
+    steps = sum(total.steps for total in _matching(window, totals))
+    stage = "" if window.stage == "any" else f"{window.stage} "
+    return f"the run ended after {steps} {stage}step{'s' * (steps != 1)}, with no more for this window"
+
+
+def _matching(window: Window, totals: Mapping[str, StageTotals]) -> list[StageTotals]:
+    return [total for stage, total in totals.items() if window.stage in ("any", stage)]

@@ -1,0 +1,102 @@
+"""The few lines that a run ends with."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+
+from gpuprof_auto.outside.finish.manifest import CaptureOutcome, Manifest
+from gpuprof_auto.rundir.layout import RunDirectory
+
+_NO_PYTHON = (
+    "nothing was profiled: no Python process loaded gpuprof. It has to be installed in the program's own"
+    " environment, and the program must keep PYTHONPATH and not run under python -I, -E or -S"
+)
+_NO_STEPS = (
+    "no steps were found: no known engine ran a batch and no torch module was called."
+    " Name your loop's step with --step-function MODULE:NAME"
+)
+
+
+def summarize(run: RunDirectory, manifest: Manifest) -> list[str]:
+    if not run.bootstrap_marker.exists() and not run.process_folders():
+        return [_NO_PYTHON]
+    lines = [*_engines(manifest), *_steps(manifest), *_captures(manifest)]
+    repeated = ("probe-missing", "capture-failed")
+    lines += [
+        f"warning: {warning.message} [{warning.name}]"
+        for warning in manifest.warnings
+        if warning.name not in repeated or not (manifest.probes.missing or manifest.captures)
+    ]
+    return [f"summary of {run.path}", *(f"  {line}" for line in lines)]
+
+
+def describe_file(capture: CaptureOutcome) -> str:
+    stages = " + ".join(
+        f"{count} {stage}" for stage, count in Counter(s.stage for s in capture.steps).items()
+    )
+    pieces = f" in {capture.pieces} pieces" if capture.pieces > 1 else ""
+    return (
+        f"{capture.file}: {stages} step{'s' * (len(capture.steps) != 1)}"
+        f" ({as_ranges(step.number for step in capture.steps)}){pieces}, paused {capture.pause_ms:.1f} ms"
+    )
+
+
+def as_ranges(numbers: Iterable[int]) -> str:
+    """0,4-7"""
+    runs = groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+
+
+def _engines(manifest: Manifest) -> Iterator[str]:
+    probes = manifest.probes
+    # SGLang imports Transformers, for one, without running its loops.
+    stepping = [name for name in manifest.engines if any(w.step_source == name for w in manifest.ranks)]
+    for engine in [*(stepping or manifest.engines), None]:
+        attached = sum(probe.engine == engine for probe in probes.attached)
+        missing = [probe for probe in probes.missing if probe.engine == engine]
+        if engine or attached or missing:
+            title = f"{engine} {manifest.engines[engine] or '(version unknown)'}" if engine else "your code"
+            yield f"{title}: {attached} probe{'s' * (attached != 1)} attached, {len(missing)} missing"
+            yield from (f"  missing {probe.name}: {probe.reason}" for probe in missing)
+    if not probes.attached and not manifest.ranks:
+        yield "nothing attached: the program imported no known engine, and no --span or --probes target"
+
+
+def _steps(manifest: Manifest) -> Iterator[str]:
+    if not manifest.ranks:
+        yield _NO_STEPS
+    alike: dict[str, list[int]] = {}
+    for worker in manifest.ranks:
+        counts = ", ".join(f"{count} {stage}" for stage, count in worker.steps.items()) or "none"
+        source = (
+            "" if worker.step_source in manifest.engines else f"; a step is a call of {worker.step_source}"
+        )
+        inferred = "; stages inferred from the length of input_ids" * worker.stages_inferred
+        alike.setdefault(counts + source + inferred, []).append(worker.rank)
+    for text, ranks in alike.items():
+        yield f"steps{_on_ranks(ranks, manifest)}: {text}"
+
+
+def _captures(manifest: Manifest) -> Iterator[str]:
+    files = [capture for capture in manifest.captures if capture.file]
+    yield from map(describe_file, files)
+    troubles: dict[tuple[str, str | None], list[int | None]] = {}
+    for capture in manifest.captures:
+        verbs = {"short": "fell short", "failed": "failed", "never_fired": "never fired"}
+        if capture.status in verbs:
+            troubles.setdefault((f"{capture.window} {verbs[capture.status]}", capture.reason), []).append(
+                capture.rank
+            )
+    for (what, reason), ranks in troubles.items():
+        yield f"{what}{_on_ranks([rank for rank in ranks if rank is not None], manifest)}: {reason}"
+    if files:
+        yield "open a trace at https://ui.perfetto.dev"
+    elif not manifest.captures:
+        yield "no capture was asked for: add --capture prefill:2,decode:5"
+
+
+def _on_ranks(ranks: list[int], manifest: Manifest) -> str:
+    if not ranks or len(manifest.ranks) < 2:
+        return ""
+    return f" on rank{'s' * (len(set(ranks)) > 1)} {as_ranges(ranks)}"

@@ -1,0 +1,1 @@
+"""Starting the program and standing between it and its caller."""

@@ -1,0 +1,55 @@
+"""The run directory, and the variables that lead a program's Python processes to it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import gpuprof_auto
+from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.finish.manifest import Manifest, claim_directory
+from gpuprof_auto.outside.launch.redact import redact_command
+from gpuprof_auto.rundir.layout import RunDirectory, create_dated_run, default_parent, timestamp
+from gpuprof_auto.settings.options import OPTIONS, Settings
+
+
+def bootstrap_folder() -> Path:
+    """Inside the package when installed, and beside it in a checkout."""
+    package = Path(gpuprof_auto.__file__).resolve().parent
+    return package / "bootstrap" if (package / "bootstrap").is_dir() else package.parent / "sitecustomize"
+
+
+def prepare_run(
+    settings: Settings, environ: Mapping[str, str], command: Sequence[str] | None
+) -> tuple[RunDirectory, dict[str, str]]:
+    """Create the run directory. Returns it with the variables that every worker needs."""
+    names = [option.variable for option in OPTIONS]
+    variables = {name: environ[name] for name in names if environ.get(name, "").strip()}
+    # Spelt out, because a worker on another machine inherits no SGLANG_ variable.
+    if settings.nvtx:
+        variables["GPUPROF_NVTX"] = ",".join(sorted(settings.nvtx))
+    variables |= {o.variable: "1" for o in OPTIONS if o.sglang_variable and getattr(settings, o.field)}
+    variables["GPUPROF_PROFILE_ID"] = settings.profile_id or timestamp()
+    if settings.probe_table:  # the program may change directory
+        variables["GPUPROF_PROBES"] = str(Path(variables["GPUPROF_PROBES"]).expanduser().absolute())
+    variables.pop("GPUPROF_DIR", None)
+
+    manifest = Manifest.for_new_run(settings, variables, redact_command(command) if command else None)
+    run = _create_directory(settings.directory, default_parent(environ), manifest)
+    ours = str(bootstrap_folder())
+    others = [entry for entry in environ.get("PYTHONPATH", "").split(os.pathsep) if entry != ours]
+    search_path = [ours, *others] if environ.get("PYTHONPATH") else [ours]
+    return run, {"GPUPROF_DIR": str(run.path), **variables, "PYTHONPATH": os.pathsep.join(search_path)}
+
+
+def _create_directory(chosen: Path | None, parent: Path, manifest: Manifest) -> RunDirectory:
+    try:
+        if chosen and claim_directory(run := RunDirectory(chosen), manifest):
+            return run
+        # A folder that already holds a run gets the new one inside it.
+        run = create_dated_run(chosen or parent)
+        claim_directory(run, manifest)
+    except OSError as error:
+        raise InputError(
+            f"cannot create the run directory in {chosen or parent} ({error.strerror}): choose an --output"
+        ) from None
+    return run

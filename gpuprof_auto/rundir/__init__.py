@@ -1,0 +1,1 @@
+"""The run directory's formats: the inside half writes them, the outside half reads them."""

@@ -1,0 +1,114 @@
+"""Where things lie in a run directory. docs/formats.md describes it."""
+
+import os
+import socket
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ProcessFolder:
+    """All that one process writes. No two processes share a file."""
+
+    path: Path
+
+    @property
+    def journal(self) -> Path:
+        return self.path / "journal.jsonl"
+
+    @property
+    def tally(self) -> Path:
+        return self.path / "tally.bin"
+
+    @property
+    def recording_marker(self) -> Path:
+        """Exists from the start of a piece until that piece is safe on disk."""
+        return self.path / "recording"
+
+    @property
+    def local_pid(self) -> int | None:
+        """None for a process of another host."""
+        host, _, pid = self.path.name.partition("-")[2].rpartition("-")
+        return int(pid) if host == socket.gethostname() else None
+
+    def piece(self, name: str) -> Path:
+        return self.path / name
+
+
+@dataclass(frozen=True)
+class RunDirectory:
+    path: Path
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def processes(self) -> Path:
+        return self.path / "processes"
+
+    @property
+    def bootstrap_marker(self) -> Path:
+        """Exists once any Python process of the run has loaded gpuprof."""
+        return self.processes / "bootstrapped"
+
+    @property
+    def published(self) -> Path:
+        return self.processes / "published.jsonl"
+
+    @property
+    def finish_lock(self) -> Path:
+        return self.processes / "finish.lock"
+
+    def warning_marker(self, digest: str) -> Path:
+        """Made by the first process to show a warning, so that the other ranks do not repeat it."""
+        return self.processes / f"warned-{digest}"
+
+    def create(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.processes.mkdir(mode=0o700, exist_ok=True)
+
+    def new_process_folder(self) -> ProcessFolder:
+        self.create()
+        path = self.processes / f"{time.time_ns():x}-{socket.gethostname()}-{os.getpid()}"
+        path.mkdir()
+        return ProcessFolder(path)
+
+    def process_folders(self) -> list[ProcessFolder]:
+        """Oldest first."""
+        return [ProcessFolder(journal.parent) for journal in sorted(self.processes.glob("*/journal.jsonl"))]
+
+    def size_bytes(self) -> int:
+        total = 0
+        for folder, _, names in os.walk(self.path):
+            for name in names:
+                try:
+                    total += Path(folder, name).lstat().st_size
+                except FileNotFoundError:  # the launcher removes pieces as it publishes them
+                    continue
+        return total
+
+
+def timestamp() -> str:
+    return time.strftime("%Y%m%d-%H%M%S")
+
+
+def default_parent(environ: Mapping[str, str]) -> Path:
+    return Path(environ.get("SGLANG_TORCH_PROFILER_DIR") or "gpuprof-runs").absolute()
+
+
+def create_dated_run(parent: Path) -> RunDirectory:
+    parent.mkdir(parents=True, exist_ok=True)
+    path, attempt = parent / timestamp(), 1
+    while True:
+        try:
+            path.mkdir(mode=0o700)
+        except FileExistsError:
+            attempt += 1
+            path = parent / f"{timestamp()}-{attempt}"
+        else:
+            return RunDirectory(path)

@@ -1,0 +1,27 @@
+"""Ranks, and the names of their traces, which follow SGLang's."""
+
+from dataclasses import dataclass
+
+STAGE_SUFFIXES = {"prefill": "EXTEND", "decode": "DECODE", "mixed": "MIXED"}
+
+
+@dataclass(frozen=True)
+class Rank:
+    """A worker's place in its job. An axis is None where the job has no such parallelism."""
+
+    number: int = 0  # unique within the job
+    world_size: int = 1
+    tp: int = 0
+    dp: int | None = None
+    pp: int | None = None
+    ep: int | None = None
+
+    @property
+    def label(self) -> str:
+        axes = {"TP": self.tp, "DP": self.dp, "PP": self.pp, "EP": self.ep}
+        return "-".join(f"{axis}-{index}" for axis, index in axes.items() if index is not None)
+
+
+def trace_name(prefix: str | None, capture_id: str, rank: Rank, stage: str) -> str:
+    parts = (prefix, capture_id, rank.label, STAGE_SUFFIXES.get(stage))
+    return "-".join(filter(None, parts)) + ".trace.json.gz"

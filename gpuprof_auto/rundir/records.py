@@ -1,0 +1,110 @@
+"""What a process says about itself in its journal, one JSON line a record, as it happens."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from gpuprof_auto.rundir.names import Rank
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    number: int
+    stage: str
+    batch_size: int | None
+    tokens: int | None
+
+
+@dataclass(frozen=True)
+class ProcessStarted:
+    host: str
+    pid: int
+    python: str
+
+
+@dataclass(frozen=True)
+class EngineFound:
+    name: str
+    version: str | None
+
+
+@dataclass(frozen=True)
+class ProbeAttached:
+    engine: str | None
+    name: str
+    at: str
+
+
+@dataclass(frozen=True)
+class ProbeMissing:
+    engine: str | None
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Warned:
+    name: str
+    message: str
+
+
+@dataclass(frozen=True)
+class WorkerReady:
+    """The process runs steps, or is about to. A later record replaces an earlier one."""
+
+    rank: Rank
+    step_source: str
+    stages_inferred: bool
+    torch: str | None
+    windows: tuple[str, ...]  # armed in this process
+
+
+@dataclass(frozen=True)
+class CaptureStarted:
+    """Replaces an earlier capture of the same key, pieces and all."""
+
+    key: str
+    window: int  # index into WorkerReady.windows
+    capture_id: str
+    prefix: str | None
+    stage: str
+    steps_wanted: int
+
+
+@dataclass(frozen=True)
+class PieceWritten:
+    capture: str
+    file: str
+    steps: tuple[StepRecord, ...]
+    pause_ns: int
+    activities: tuple[str, ...]  # those really recorded
+
+
+@dataclass(frozen=True)
+class CaptureEnded:
+    key: str
+    shortfall: str | None  # why it holds fewer steps than asked for
+
+
+@dataclass(frozen=True)
+class WindowsClosed:
+    """No further capture will start in this process."""
+
+    reason: str
+
+
+Record = (
+    ProcessStarted
+    | EngineFound
+    | ProbeAttached
+    | ProbeMissing
+    | Warned
+    | WorkerReady
+    | CaptureStarted
+    | PieceWritten
+    | CaptureEnded
+    | WindowsClosed
+)
+
+
+def encode(record: Record) -> bytes:
+    return json.dumps({"record": type(record).__name__, **asdict(record)}).encode() + b"\n"

@@ -1,0 +1,151 @@
+"""Every setting, with its flag and its variables. A flag only sets its variable."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpuprof_auto.errors import InputError
+from gpuprof_auto.settings import values
+from gpuprof_auto.settings.probe_table import (
+    NVTX_GROUPS,
+    Probe,
+    ProbeTable,
+    parse_spans,
+    parse_step_functions,
+    read_table,
+)
+from gpuprof_auto.settings.windows import Window, parse_windows
+
+ACTIVITIES = ("CPU", "GPU")
+
+
+@dataclass(frozen=True)
+class Settings:
+    directory: Path | None = None
+    windows: tuple[Window, ...] = ()
+    activities: frozenset[str] = frozenset({"CPU", "GPU"})
+    light: bool = False
+    with_stack: bool = False
+    record_shapes: bool = False
+    profile_id: str | None = None
+    prefix: str | None = None
+    ranks: frozenset[int] | None = None
+    nvtx: frozenset[str] = frozenset()
+    spans: tuple[Probe, ...] = ()
+    step_functions: tuple[Probe, ...] = ()
+    probe_table: ProbeTable | None = None
+    max_disk_bytes: int = 10**10
+    disable: bool = False
+
+
+@dataclass(frozen=True)
+class Option:
+    field: str
+    variable: str
+    parse: Callable[[str], Any]
+    flags: tuple[str, ...] = ()
+    metavar: str | None = None  # None for a switch
+    help: str = ""
+    repeatable: bool = False
+    sglang_variable: str | None = None
+
+
+def _parse_path(text: str) -> Path:
+    try:
+        return Path(text).expanduser().absolute()
+    except RuntimeError:
+        raise InputError("that home directory is unknown") from None
+
+
+def _parse_nvtx(text: str) -> frozenset[str]:
+    groups = values.parse_choices(text, (*NVTX_GROUPS, "all", "none"))
+    return frozenset(NVTX_GROUPS) if "all" in groups else groups - {"none"}
+
+
+# fmt: off
+OPTIONS = (
+    Option("directory", "GPUPROF_DIR", _parse_path, ("-o", "--output"), "DIR",
+           "The run directory. Default: a new folder under ./gpuprof-runs."),
+    Option("windows", "GPUPROF_CAPTURE", parse_windows, ("--capture",), "WINDOWS",
+           "What to capture: STAGE:STEPS[:KEY=VALUE]..., such as prefill:2,decode:5.", repeatable=True),
+    Option("activities", "GPUPROF_ACTIVITIES", lambda text: values.parse_choices(text, ACTIVITIES),
+           ("--activities",), "LIST", f"What to record, of {', '.join(ACTIVITIES)}. Default: CPU,GPU."),
+    Option("light", "GPUPROF_LIGHT", values.parse_bool, ("--light",),
+           help="Capture spans and kernels, without operators."),
+    Option("with_stack", "GPUPROF_WITH_STACK", values.parse_bool, ("--with-stack",),
+           help="Capture Python stacks.", sglang_variable="SGLANG_PROFILE_WITH_STACK"),
+    Option("record_shapes", "GPUPROF_RECORD_SHAPES", values.parse_bool, ("--record-shapes",),
+           help="Capture the shapes of operators' inputs.", sglang_variable="SGLANG_PROFILE_RECORD_SHAPES"),
+    Option("profile_id", "GPUPROF_PROFILE_ID", values.parse_name_part, ("--profile-id",), "ID",
+           "The ID in trace names. Default: the start time."),
+    Option("prefix", "GPUPROF_PREFIX", values.parse_name_part, ("--prefix",), "TEXT",
+           "What trace names begin with."),
+    Option("ranks", "GPUPROF_RANKS", values.parse_ranks, ("--ranks",), "LIST",
+           "Which ranks capture, such as 0,4-7. Default: all."),
+    Option("nvtx", "GPUPROF_NVTX", _parse_nvtx, ("--nvtx",), "GROUPS",
+           f"Emit NVTX ranges for {', '.join(NVTX_GROUPS)} or all.", repeatable=True),
+    Option("spans", "GPUPROF_SPANS", parse_spans, ("--span",), "MODULE:NAME",
+           "One more function or method to span; __main__ works.", repeatable=True),
+    Option("step_functions", "GPUPROF_STEP_FUNCTIONS", parse_step_functions, ("--step-function",),
+           "MODULE:NAME[=STAGE]", "A call that is one step of your own loop.", repeatable=True),
+    Option("probe_table", "GPUPROF_PROBES", lambda text: read_table(_parse_path(text)), ("--probes",), "FILE",
+           "A TOML probe table."),
+    Option("max_disk_bytes", "GPUPROF_MAX_DISK", values.parse_size, ("--max-disk",), "SIZE",
+           "Start no capture once the run directory is this large. Default: 10GB."),
+    Option("disable", "GPUPROF_DISABLE", values.parse_bool),
+)
+# fmt: on
+
+_SGLANG_NVTX_GATES = {
+    group: f"SGLANG_ENABLE_NVTX_{group.upper()}" for group in ("scheduler", "forward", "operations")
+}
+
+
+def load_settings(environ: Mapping[str, str]) -> Settings:
+    """Read the variables. An empty one counts as unset, and a GPUPROF_ one beats an SGLANG_ one."""
+    environ = {name: value for name, value in environ.items() if value.strip()}
+    if is_disabled(environ):
+        return Settings(disable=True)
+    _refuse_misspelt_variables(environ)
+    chosen = {}
+    for option in OPTIONS:
+        for variable in (option.variable, option.sglang_variable):
+            if variable in environ:
+                chosen[option.field] = parse_setting(variable, environ[variable], option.parse)
+                break
+    if "nvtx" not in chosen:
+        chosen["nvtx"] = frozenset(
+            group for group, gate in _SGLANG_NVTX_GATES.items() if _is_on(gate, environ)
+        )
+    return Settings(**chosen)
+
+
+def is_disabled(environ: Mapping[str, str]) -> bool:
+    return _is_on("GPUPROF_DISABLE", environ)
+
+
+def parse_setting(source: str, text: str, parse: Callable[[str], Any]) -> Any:
+    """Parse a value, naming the flag or variable that it came from if it is bad."""
+    try:
+        return parse(text)
+    except InputError as error:
+        raise InputError(f"bad {source} {text!r}: {error}") from None
+
+
+def _is_on(variable: str, environ: Mapping[str, str]) -> bool:
+    return bool(parse_setting(variable, environ.get(variable, "").strip() or "0", values.parse_bool))
+
+
+def _refuse_misspelt_variables(environ: Mapping[str, str]) -> None:
+    # Only near misses: Kubernetes gives a service named gpuprof variables with our prefix.
+    known = [option.variable.removeprefix("GPUPROF_") for option in OPTIONS]
+    for variable in environ:
+        name = variable.removeprefix("GPUPROF_")
+        if (
+            name != variable
+            and name not in known
+            and (near := difflib.get_close_matches(name, known, 1, 0.8))
+        ):
+            raise InputError(f"unknown variable {variable}: did you mean GPUPROF_{near[0]}?")
