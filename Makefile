@@ -1,0 +1,49 @@
+# Every target sets up what it needs, under .venv and .venvs.
+PYTHON ?= python3
+ENGINE_PYTHON ?= python3.11
+TORCH ?= torch==2.13.0
+JOBS ?= 2
+
+BIN := .venv/bin
+ENGINES := $(patsubst tests/engines/pins/%.txt,.venvs/%/installed,$(wildcard tests/engines/pins/*.txt))
+
+.PHONY: demo test test-engines test-gpu lint engines benchmarks
+
+demo: .venv/installed-demo
+	$(BIN)/gpuprof-run --capture prefill:2,decode:5 $(BIN)/python examples/serve.py
+
+test: .venv/installed-dev
+	$(BIN)/pytest -n $(JOBS)
+
+test-engines: engines
+	tests/engines/loopback.sh $(BIN)/pytest -n $(JOBS) -m engines tests/engines
+
+test-gpu: .venv/installed-dev
+	$(BIN)/pytest -m gpu tests/gpu
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+benchmarks: engines
+	tests/engines/loopback.sh $(BIN)/python -m benchmarks.span_cost
+	tests/engines/loopback.sh $(BIN)/python -m benchmarks.capture_pause
+
+# Downloads come first, because the engines run without a network.
+engines: .venv/installed-dev $(ENGINES)
+	$(BIN)/python -m tests.engines.downloads
+
+.venv/installed-%: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q '$(TORCH)'
+	$(BIN)/pip install -q -e '.[$*]'
+	touch $@
+
+.venvs/%/installed: tests/engines/pins/%.txt pyproject.toml
+	$(ENGINE_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q '$(TORCH)'
+	$(@D)/bin/pip install -q --no-deps -r $<
+	$(@D)/bin/pip install -q --no-warn-conflicts -e .
+	touch $@

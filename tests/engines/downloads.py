@@ -1,0 +1,43 @@
+"""What the engine tests and benchmarks need from the network. Run it before entering loopback.sh."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+ENVIRONMENTS = Path(__file__).parents[2] / ".venvs"
+SMOL_MODEL = ENVIRONMENTS / "models" / "SmolLM2-135M-Instruct"
+# The versions that the facts in the probe tables come from, and one from each layout in between.
+SGLANG_VERSIONS = [
+    "0.2.5",
+    "0.2.7",
+    "0.3.6",
+    "0.4.6.post5",
+    "0.5.4",
+    "0.5.10",
+    "0.5.12",
+    "0.5.14",
+    "0.5.23",
+    "1.0.1",
+]
+TRANSFORMERS_VERSIONS = ["4.57.6", "5.0.0", "5.5.0", "5.27.1"]
+WHEELS = [("sglang", v) for v in SGLANG_VERSIONS] + [("transformers", v) for v in TRANSFORMERS_VERSIONS]
+
+
+def wheel(name, version):
+    return next((ENVIRONMENTS / "wheels").glob(f"{name}-{version}-*.whl"), None)
+
+
+def main():
+    for name, version in WHEELS:
+        if not wheel(name, version):
+            download = ["download", "-q", "--no-deps", "--only-binary=:all:", "-d", ENVIRONMENTS / "wheels"]
+            subprocess.run([sys.executable, "-m", "pip", *download, f"{name}=={version}"], check=True)
+    if not (SMOL_MODEL / "model.safetensors").exists():
+        patterns = ["*.json", "*.safetensors", "*.txt"]
+        snapshot_download(f"HuggingFaceTB/{SMOL_MODEL.name}", local_dir=SMOL_MODEL, allow_patterns=patterns)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,182 @@
+"""Real, unmodified SGLang under gpuprof-run."""
+
+import json
+import time
+from collections import Counter
+
+import pytest
+
+from tests.engines import sglang
+from tests.engines.downloads import SMOL_MODEL
+from tests.support import perfetto
+from tests.support.nvtx import COLORS
+from tests.support.programs import RunFolder
+
+pytestmark = pytest.mark.engines
+
+VERSIONS = ["1.0.1", "0.5.4"]
+STAGE_COLORS = {
+    "scheduler.recv_requests": "blue",
+    "scheduler.process_input_requests": "purple",
+    "scheduler.get_next_batch_to_run": "green",
+    "scheduler.run_batch": "red",
+    "scheduler.process_batch_result": "cyan",
+}
+# The server's warm-up prompt has three tokens, and its health check one.
+PROMPTS = [[5, 6, 7, 8, 9], [21, 22, 23, 24, 25, 26, 27], [31, 32, 33, 34]]
+
+
+def launcher(directory, options):
+    return ["gpuprof-run", "-o", str(directory), "--profile-id=id", *options.split()]
+
+
+def steps_of(run):
+    return {c["file"]: [step["number"] for step in c["steps"]] for c in run.manifest["captures"]}
+
+
+@pytest.mark.parametrize(
+    ("version", "flags", "ranks"),
+    [
+        *[(version, [], ["TP-0"]) for version in VERSIONS],
+        *[(version, ["--disable-overlap-schedule"], ["TP-0"]) for version in VERSIONS],
+        *[(version, ["--tp=2"], ["TP-0", "TP-1"]) for version in VERSIONS],
+        *[(version, ["--pp-size=2"], ["TP-0-PP-0", "TP-0-PP-1"]) for version in VERSIONS],
+    ],
+    ids=str,
+)
+def test_server_gives_the_same_tokens_and_exactly_the_steps_asked_for(
+    version, flags, ranks, tiny_llama, tmp_path
+):
+    with sglang.serving(version, tiny_llama, tmp_path, flags) as bare:
+        expected_tokens = [bare.generate(prompt, 10) for prompt in PROMPTS]
+    assert len({token for tokens in expected_tokens for token in tokens}) > 10
+
+    run = RunFolder(tmp_path / "run")
+    windows = "prefill:2,decode:5,decode:2:start_step=30:repeat=20"
+    with sglang.serving(
+        version, tiny_llama, tmp_path, flags, launcher(run.directory, f"--capture {windows}")
+    ) as server:
+        server.call("/health_generate")
+        tokens = [server.generate(prompt, 10) for prompt in PROMPTS]
+        server.generate([41, 42], 60)
+        server.wait_for(f"wrote id_21-{ranks[-1]}-DECODE")
+        server.call("/health_generate")
+        assert len(server.generate([51, 52], 3)) == 3
+        server.stop()
+
+    assert tokens == expected_tokens
+    manifest = run.manifest
+    assert manifest["engines"]["sglang"] == version
+    assert (manifest["probes"]["missing"], manifest["warnings"]) == ([], [])
+    assert [(worker["rank"], worker["label"]) for worker in manifest["ranks"]] == list(enumerate(ranks))
+    assert Counter(capture["status"] for capture in manifest["captures"]) == {"complete": 22 * len(ranks)}
+    assert f"sglang {version}: " in server.log.read_text()
+    assert sglang.ADMIN_KEY not in json.dumps(manifest)
+    numbers = steps_of(run)
+    for rank in ranks:
+        assert run.trace(f"id-{rank}-EXTEND").steps == [
+            "step[EXTEND bs=1 toks=5]",
+            "step[EXTEND bs=1 toks=7]",
+        ]
+        assert numbers[f"id-{rank}-DECODE.trace.json.gz"] == [2, 3, 4, 5, 6]
+        decode = run.trace(f"id-{rank}-DECODE")
+        assert decode.steps == ["step[DECODE bs=1]"] * 5
+        counts = Counter(decode.spans)
+        for name in ("scheduler.run_batch", "worker.forward_batch_generation", "model_runner.forward"):
+            assert counts[name] == 5, name
+        if "--pp-size=2" not in flags:
+            assert [counts[name] for name in [*STAGE_COLORS, "model_runner.sample"]] == [5] * 6
+        assert "aten::embedding" in decode.names("cpu_op")
+        for repeat in range(2, 22):
+            assert run.trace(f"id_{repeat}-{rank}-DECODE").steps == ["step[DECODE bs=1]"] * 2
+            first_rank = numbers[f"id_{repeat}-{ranks[0]}-DECODE.trace.json.gz"]
+            assert numbers[f"id_{repeat}-{rank}-DECODE.trace.json.gz"] == first_rank
+    for stage, count in (("EXTEND", 2), ("DECODE", 5)):
+        trace = run.trace(f"id-{ranks[-1]}-{stage}").path
+        assert perfetto.query(trace, "select count(*) n from slice where name glob 'step[[]*'") == [
+            [(count,)]
+        ]
+
+
+OFFLINE = f"""
+    import json, sys
+    import sglang
+
+    if __name__ == "__main__":
+        engine = sglang.Engine(model_path=sys.argv[1], **{sglang.CPU_OPTIONS})
+        for prompt in ("The capital of France is", "One, two, three,"):
+            reply = engine.generate(prompt, dict(temperature=0, max_new_tokens=6, ignore_eos=True))
+            print("REPLY", json.dumps(reply["text"]))
+        engine.shutdown()
+"""
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_offline_engine_keeps_a_capture_that_is_open_at_shutdown(version, project, nvtx_listener):
+    project.write("main.py", OFFLINE)
+    command, variables = ("python", "main.py", SMOL_MODEL), sglang.environment(version)
+    bare = project.run(*command, **variables)
+    variables |= nvtx_listener.variables | {"SGLANG_ENABLE_NVTX_SCHEDULER": "1"}
+    run = project.profile("--capture prefill:2,decode:50", *command, **variables)
+
+    replies = [[line for line in r.stdout.splitlines() if line.startswith("REPLY")] for r in (bare, run)]
+    assert replies[0] == replies[1] and "Paris" in replies[0][0]
+    (worker,) = run.manifest["ranks"]
+    assert run.trace("*-EXTEND").steps == ["step[EXTEND bs=1 toks=5]", "step[EXTEND bs=1 toks=6]"]
+    assert run.trace("*-DECODE").steps == ["step[DECODE bs=1]"] * worker["steps"]["decode"]
+    assert f"decode:50 fell short: the run ended after {worker['steps']['decode']} decode steps" in run.stderr
+
+    ranges = [found for found in nvtx_listener.ranges() if found.name in STAGE_COLORS]
+    assert {(found.pid, found.name, found.color) for found in ranges} == {
+        (worker["pid"], name, COLORS[color]) for name, color in STAGE_COLORS.items()
+    }
+    assert sum(found.name == "scheduler.run_batch" for found in ranges) == sum(worker["steps"].values())
+    assert not any(found.name.startswith(("step[", "model_runner")) for found in nvtx_listener.ranges())
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_idle_minute_nvtx_flag_and_the_engines_own_profiler(version, tiny_llama, tmp_path, nvtx_listener):
+    run = RunFolder(tmp_path / "run")
+    options = "--capture decode:12,decode:1000:start_step=100"
+    with sglang.serving(
+        version,
+        tiny_llama,
+        tmp_path,
+        launcher=launcher(run.directory, f"{options} --nvtx forward"),
+        **nvtx_listener.variables,
+    ) as server:
+        server.generate(PROMPTS[0], 6)
+        time.sleep(2)
+        before_idling = sum(path.stat().st_size for path in run.directory.rglob("*"))
+        time.sleep(60)
+        server.generate(PROMPTS[1], 20)
+        server.wait_for("wrote id-TP-0-DECODE")
+
+        # SGLang's own capture, begun while the second window is open.
+        server.generate(PROMPTS[2], 80)
+        own = {
+            "output_dir": str(tmp_path / "own"),
+            "num_steps": 3,
+            "activities": ["CPU"],
+            "with_stack": False,
+        }
+        server.call("/start_profile", own)
+        server.generate(PROMPTS[2], 10)
+        server.stop()
+
+    trace = run.trace("id-TP-0-DECODE")
+    assert trace.steps == ["step[DECODE bs=1]"] * 12
+    assert len(json.dumps(trace.document)) < 2 * before_idling + 1_000_000
+    assert trace.spans.count("scheduler.recv_requests") < 20
+    assert len(list((tmp_path / "own").glob("*.trace.json.gz"))) == 1
+    assert run.warnings == ["other-profiler"]
+    second = run.manifest["captures"][1]
+    assert (second["status"], second["pieces"]) == ("short", 2)
+
+    names = Counter(found.name for found in nvtx_listener.ranges())
+    assert names["step[EXTEND bs=1 toks=7]"] == 1
+    assert (
+        sum(count for name, count in names.items() if name.startswith("step["))
+        == names["model_runner.forward"]
+    )
+    assert not names.keys() & STAGE_COLORS.keys()

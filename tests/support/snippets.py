@@ -1,0 +1,28 @@
+"""Parts of the programs that tests write."""
+
+# A language model small enough to step in microseconds, and a hand-written loop over it.
+TOKEN_LOOP = """
+    import torch
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = torch.nn.Embedding(50, 16)
+            self.head = torch.nn.Linear(16, 50)
+
+        def forward(self, input_ids):
+            return self.head(self.embed(input_ids).mean(1))
+
+    torch.manual_seed(0)
+    model = Model()
+
+    def generate(new_tokens=8, batch=2, prompt=4):
+        ids, tokens = torch.arange(batch * prompt).view(batch, prompt), []
+        for _ in range(new_tokens):
+            ids = model(input_ids=ids).argmax(-1, keepdim=True)
+            tokens.append(ids.flatten().tolist())
+        return tokens
+"""
+
+PREFILL = "step[EXTEND bs=2 toks=8]"
+DECODE = "step[DECODE bs=2]"
