@@ -19,17 +19,17 @@ def test_nothing_heavy_is_imported_before_the_program_does(project):
         import sys
         from gpuprof_auto import *
         print([name for name in sys.modules if name.split(".")[0] in ("torch", "numpy", "nvtx", "click")])
-        print([name for name in sys.modules if ".outside" in name], [p for p in sys.path if "sitecustomize" in p])
+        print([m for m in sys.modules if ".outside" in m], [p for p in sys.path if "sitecustomize" in p])
         """,
     )
-    assert project.profile("--capture decode:1 --nvtx all --span json:dumps").stdout == "[]\n[] []\n"
+    assert project.profile("--capture decode:1 --nvtx all --span colorsys:rgb_to_hsv").stdout == "[]\n[] []\n"
 
 
 def test_an_existing_sitecustomize_still_runs_and_is_the_one_imported(project):
     project.write("theirs/sitecustomize.py", "print('theirs ran'); MARK = 7")
     project.write("main.py", "import sitecustomize; print(sitecustomize.MARK)")
     run = project.profile("", "env", "python", "main.py", PYTHONPATH="theirs")
-    assert run.stdout == "theirs ran\ntheirs ran\n7\n"  # the first is the launcher's own start
+    assert run.stdout == "theirs ran\n7\n"
     assert "summary of" in run.stderr
 
 

@@ -81,6 +81,8 @@ def disown_profiler() -> None:
     profiler._is_profiler_enabled = False
 
 
+MODULE_CALL_NAME = "_wrapped_call_impl"  # the function behind Module.__call__
+
 # What every profiler built on torch.autograd.profiler calls as it comes and goes.
 PROFILER_ARRIVES = ("_prepare_profiler", "_run_on_profiler_start")
 PROFILER_LEAVES = "_run_on_profiler_stop"

@@ -55,7 +55,7 @@ class Probe:
 
     def expected_in(self, version: str | None) -> bool:
         """Whether this version of the engine should have the probe, so that its absence is news."""
-        if version is None:
+        if version is None or not version[:1].isdecimal():
             return True
         release = _release(version)
         return self.since <= release and (self.until is None or release < self.until)

@@ -32,7 +32,7 @@ def environment(version, ranks=1, **variables):
     unused_models = {path.stem for path in models.iterdir()} - {"llama"}  # importing them all takes long
     return clean_environment(
         PATH=f"{home / 'bin'}:{os.environ['PATH']}",
-        PYTHONPATH=f"{STAND_INS}:{STAND_INS / home.name}",
+        PYTHONPATH=f"{STAND_INS}:{STAND_INS / home.name}:{ENVIRONMENTS.parent}",
         SGLANG_USE_CPU_ENGINE="1",
         SGLANG_CPU_OMP_THREADS_BIND="|".join([str(_own_core())] * ranks),
         SGLANG_DISABLED_MODEL_ARCHS=",".join(sorted(unused_models)),
@@ -96,7 +96,8 @@ def serving(version, model, folder, flags=(), launcher=(), entry=("-m", "sglang.
     ]
     if not version.startswith("0."):
         options += ["--admin-api-key", ADMIN_KEY]
-    ranks = 2 if any(flag.startswith(("--tp", "--pp", "--dp")) for flag in flags) else 1
+    axes = ("--tp",) if version.startswith("0.") else ("--tp", "--pp", "--dp")  # that get a core each
+    ranks = 2 if any(flag.startswith(axes) for flag in flags) else 1
     log = folder / f"server-{port}.log"
     with log.open("w") as output:
         process = subprocess.Popen(

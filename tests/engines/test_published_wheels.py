@@ -6,8 +6,9 @@ import zipfile
 
 import pytest
 
+from gpuprof_auto.inside.engines import sglang
 from gpuprof_auto.inside.probes.tables import built_in_tables
-from tests.engines.downloads import WHEELS, wheel
+from tests.engines.downloads import SGLANG_VERSIONS, WHEELS, wheel
 
 pytestmark = pytest.mark.engines
 
@@ -48,6 +49,21 @@ def test_every_probe_that_the_version_should_have_resolves(engine, version):
     expected = [probe for probe in TABLES[engine].probes if probe.expected_in(version)]
     assert [p.name for p in expected if not any(resolves(engine, version, at) for at in p.at)] == []
     assert any(probe.describe for probe in expected)
+
+
+def test_every_forward_mode_of_sglang_is_known():
+    homes = ["managers.controller.infer_batch", "managers.schedule_batch"]
+    homes += ["model_executor.forward_batch_info", "model_executor.forward_mode"]
+    modes = {
+        member.targets[0].id
+        for version in SGLANG_VERSIONS
+        for home in homes
+        for node in module_body("sglang", version, f"sglang.srt.{home}")
+        if isinstance(node, ast.ClassDef) and node.name == "ForwardMode"
+        for member in node.body
+        if isinstance(member, ast.Assign)
+    }
+    assert modes == {*sglang.STAGE_OF_MODE, "IDLE", "DUMMY_FIRST", "PREBUILT", "DLLM_EXTEND"}
 
 
 @pytest.mark.parametrize("engine", TABLES)

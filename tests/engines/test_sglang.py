@@ -134,6 +134,38 @@ def test_offline_engine_keeps_a_capture_that_is_open_at_shutdown(version, projec
     assert not any(found.name.startswith(("step[", "model_runner")) for found in nvtx_listener.ranges())
 
 
+OPERATIONS = {
+    "0.5.4": "from sglang.srt.operations import YieldOperation, execute_operations",
+    "1.0.1": """
+        from sglang.srt.batch_overlap.operations import YieldOperation, execute_operations
+        from sglang.srt.model_executor.forward_context import ForwardContext, set_forward_context
+        set_forward_context(ForwardContext(attn_backend=None))
+    """,
+}
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_batch_overlap_operations_have_one_span_each(version, project, nvtx_listener):
+    project.write(
+        "main.py",
+        OPERATIONS[version],
+        """
+        from unittest.mock import MagicMock
+        def op_attention(state, forward_batch): pass
+        def op_mlp(state): pass
+        def step():
+            inputs = {"forward_batch": MagicMock(global_dp_buffer_len=None)}  # a real one needs a GPU
+            execute_operations(inputs, [op_attention, YieldOperation(), op_mlp])
+        step()
+        """,
+    )
+    variables = sglang.environment(version, **nvtx_listener.variables)
+    run = project.profile("--step-function __main__:step --capture any:1 --nvtx operations", **variables)
+    expected = ["primary0", "attention", "primary1", "mlp"]
+    assert run.trace().spans[2:] == expected
+    assert sorted(found.name for found in nvtx_listener.ranges()) == sorted(expected)
+
+
 @pytest.mark.parametrize("version", VERSIONS)
 def test_idle_minute_nvtx_flag_and_the_engines_own_profiler(version, tiny_llama, tmp_path, nvtx_listener):
     run = RunFolder(tmp_path / "run")

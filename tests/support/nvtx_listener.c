@@ -1,5 +1,5 @@
 /* An NVTX tool, loaded through NVTX_INJECTION64_PATH as Nsight Systems is.
-   Appends "pid push colour name" and "pid pop" lines to the file named by NVTX_LISTENER_LOG. */
+   Appends "pid push colour name" and "pid pop" lines to the file named by NVTX_LISTENER_LOG, if any. */
 #include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -28,9 +28,9 @@ enum { RANGE_PUSH = 4, RANGE_POP = 5, REGISTER_STRING = 10, DOMAIN_CREATE = 12 }
 static int log_file;
 
 static int push(void *domain, const EventAttributes *range) {
-  return dprintf(log_file, "%d push %06x %s\n", getpid(), range->color & 0xffffff, range->message) < 0;
+  return log_file >= 0 && dprintf(log_file, "%d push %06x %s\n", getpid(), range->color & 0xffffff, range->message) < 0;
 }
-static int pop(void *domain) { return dprintf(log_file, "%d pop\n", getpid()) < 0; }
+static int pop(void *domain) { return log_file >= 0 && dprintf(log_file, "%d pop\n", getpid()) < 0; }
 /* A string's handle is the string itself, so push can print it. */
 static void *register_string(void *domain, const char *text) { return strdup(text); }
 static void *create_domain(const char *name) { return strdup(name); }
@@ -44,6 +44,7 @@ int InitializeInjectionNvtx2(const void *(*get_export_table)(uint32_t)) {
   *table[RANGE_POP] = pop;
   *table[REGISTER_STRING] = register_string;
   *table[DOMAIN_CREATE] = create_domain;
-  log_file = open(getenv("NVTX_LISTENER_LOG"), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+  const char *log = getenv("NVTX_LISTENER_LOG");
+  log_file = log ? open(log, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600) : -1;
   return 1;
 }

@@ -1,6 +1,9 @@
 """One piece recorded by torch's profiler, with nothing of it left open when it stops."""
 
+import ctypes
 import errno
+import functools
+import os
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -36,6 +39,7 @@ class TorchRecording:
     def start(self) -> None:
         torch_api.synchronize()  # so that the piece holds its own kernels and no earlier ones
         records.close_all()
+        _let_forked_children_exit()
         with ExitStack() as patches:
             _scope_method(patches, torch_api.profiler.record_function, "__enter__", self._program_spans)
             if torch_api.distributed_rank() is not None:
@@ -65,6 +69,23 @@ class TorchRecording:
         self._patches.close()
         records.close_all()
         self._program_spans.close_all()
+
+
+@functools.cache
+def _let_forked_children_exit() -> None:
+    """Once Kineto has run, its C++ destructor waits for a thread that a forked child does not have.
+
+    So there `exit` flushes C's streams and ends before the inherited destructors. Python's own exit
+    hooks have run by then.
+    """
+    libc = ctypes.CDLL(None)
+    on_exit, at_exit = libc.on_exit, libc["__cxa_atexit"]
+
+    def skip_destructors() -> None:
+        on_exit(libc._exit, None)  # called with the exit status; the last registered runs first
+        at_exit(libc.fflush, None, None)
+
+    os.register_at_fork(after_in_child=skip_destructors)
 
 
 def _scope_method(patches: ExitStack, owner: type, name: str, scope: Scope) -> None:

@@ -40,48 +40,54 @@ def profile_range(
     It is a torch annotation while any torch profiler runs, and an NVTX range if `nvtx_enabled` or
     the `user` NVTX group is on. Under torch.compile it does nothing.
     """
-    if torch_api.is_dynamo_tracing() or _DISABLED:
-        return _NO_SPAN
-    nvtx = nvtx_enabled or "user" in _GATES
-    if not (nvtx or torch_api.profiler._is_profiler_enabled) or torch_api.dynamo_frame_hook():
-        return _NO_SPAN
-    return _Range(Span(debug_name, color, nvtx))
+    return _range(debug_name, color, nvtx_enabled or "user" in _GATES)
 
 
 def profile_method(
     debug_name: str, *, color: _Color = None, nvtx_enabled: bool = False
 ) -> Callable[[_Function], _Function]:
     """`profile_range` as a decorator, for functions, methods, coroutines and generators."""
-
-    def decorate(function: _Function) -> _Function:
-        if _DISABLED:
-            return function
-        scope = SpanScope(Span(debug_name, color, nvtx_enabled or "user" in _GATES))
-        return cast(_Function, wrap_descriptor(function, lambda inner: wrap(inner, scope)))
-
-    return decorate
+    return _decorator(debug_name, color, nvtx_enabled or "user" in _GATES)
 
 
 def scheduler_nvtx_method(
     debug_name: str, *, color: _Color = None, nvtx_enabled: bool = "scheduler" in _GATES
 ) -> Callable[[_Function], _Function]:
     """`profile_method`, with NVTX when the `scheduler` group is on."""
-    return profile_method(debug_name, color=color, nvtx_enabled=nvtx_enabled)
+    return _decorator(debug_name, color, nvtx_enabled)
 
 
 def operations_nvtx_range(
     debug_name: str, *, color: _Color = None, nvtx_enabled: bool = "operations" in _GATES
 ) -> AbstractContextManager[None]:
     """`profile_range`, with NVTX when the `operations` group is on."""
-    return profile_range(debug_name, color=color, nvtx_enabled=nvtx_enabled)
+    return _range(debug_name, color, nvtx_enabled)
 
 
 def forward_nvtx_range(
     debug_name: str, *, color: _Color = None, nvtx_enabled: bool = "forward" in _GATES
 ) -> AbstractContextManager[None]:
     """`profile_range`, with NVTX when the `forward` group is on."""
-    return profile_range(debug_name, color=color, nvtx_enabled=nvtx_enabled)
+    return _range(debug_name, color, nvtx_enabled)
 
 
-for _helper in (profile_range, operations_nvtx_range, forward_nvtx_range):
+def _range(name: str, color: _Color, nvtx: bool) -> AbstractContextManager[None]:
+    if torch_api.is_dynamo_tracing() or _DISABLED:
+        return _NO_SPAN
+    if not (nvtx or torch_api.profiler._is_profiler_enabled) or torch_api.dynamo_frame_hook():
+        return _NO_SPAN
+    return _Range(Span(name, color, nvtx))
+
+
+def _decorator(name: str, color: _Color, nvtx: bool) -> Callable[[_Function], _Function]:
+    def decorate(function: _Function) -> _Function:
+        if _DISABLED:
+            return function
+        scope = SpanScope(Span(name, color, nvtx))
+        return cast(_Function, wrap_descriptor(function, lambda inner: wrap(inner, scope)))
+
+    return decorate
+
+
+for _helper in (_range, profile_range, operations_nvtx_range, forward_nvtx_range):
     torch_api.keep_dynamo_out_of(_helper.__code__)

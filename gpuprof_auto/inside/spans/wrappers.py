@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import AsyncGenerator, Callable, Generator
+from types import MethodType
 from typing import Any
 
 import wrapt
@@ -60,6 +61,8 @@ def wrap(function: Function, scope: Scope, returns_context: bool = False) -> Fun
         wrapper = _wrap_generator(function, scope)
     elif returns_context or getattr(function, "__code__", None) is _CONTEXT_MANAGER_CODE:
         wrapper = _wrap_context_manager(function, scope)
+    elif getattr(function, "__name__", None) == torch_api.MODULE_CALL_NAME:
+        wrapper = _wrap_module_call(function, scope)
     elif type(scope) is SpanScope:
         wrapper = _wrap_in_span(function, scope.span)
     else:
@@ -76,12 +79,27 @@ def wrap_descriptor(original: Any, decorate: Callable[[Function], Function]) -> 
     wrapper = decorate(original)
     if inspect.isfunction(original) and _kind(wrapper) == _kind(original):
         return wrapper
+    return _Disguised(original, wrapper)
 
-    def call(bound: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        is_bound_here = inspect.ismethod(bound) and bound.__func__ is original
-        return wrapper(instance, *args, **kwargs) if is_bound_here else wrapper(*args, **kwargs)
 
-    return wrapt.FunctionWrapper(original, call)  # slower than a closure, but a faithful proxy
+class _Disguised(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
+    """Calls `wrapper`, and is `original` in all else. Slower than a closure, so only for odd callables."""
+
+    def __init__(self, original: Any, wrapper: Function) -> None:
+        super().__init__(original)
+        self._self_wrapper = wrapper
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._self_wrapper(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None or not hasattr(type(self.__wrapped__), "__get__"):
+            return self
+        bound = self.__wrapped__.__get__(instance, owner)
+        return MethodType(self, instance) if getattr(bound, "__self__", None) is instance else bound
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return getattr(self, "__qualname__", None) or self.__wrapped__.__reduce_ex__(protocol)
 
 
 def _kind(function: Function) -> tuple[bool, ...]:
@@ -121,6 +139,25 @@ def wrap_call(function: Function, scope: Scope) -> Function:
             scope.exit(entered)
 
     return scoped
+
+
+def _wrap_module_call(function: Function, scope: Scope) -> Function:
+    """With stacks on, torch's profiler reads `self` from every frame that runs `Module.__call__`'s code.
+
+    So this wrapper has that name, and code that no other wrapper shares. Otherwise torch segfaults.
+    """
+
+    def module_call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch_api.is_dynamo_tracing() or torch_api.dynamo_frame_hook():
+            return function(self, *args, **kwargs)
+        entered = scope.enter((self, *args), kwargs)
+        try:
+            return function(self, *args, **kwargs)
+        finally:
+            if entered is not None:
+                scope.exit(entered)
+
+    return module_call
 
 
 class _Entered:
@@ -229,3 +266,4 @@ def _wrap_context_manager(function: Function, scope: Scope) -> Function:
 
 torch_api.keep_dynamo_out_of(_wrap_in_span(bool, Span("")).__code__)
 torch_api.keep_dynamo_out_of(wrap_call(bool, Scope()).__code__)
+torch_api.keep_dynamo_out_of(_wrap_module_call(bool, Scope()).__code__)

@@ -79,7 +79,8 @@ def test_we_stand_aside_from_the_warm_up_of_a_profiler_that_starts(project):
         TOKEN_LOOP,
         """
         generate(3)
-        with torch.profiler.profile(schedule=torch.profiler.schedule(wait=0, warmup=1, active=1, repeat=1)) as theirs:
+        schedule = torch.profiler.schedule(wait=0, warmup=1, active=1, repeat=1)
+        with torch.profiler.profile(schedule=schedule) as theirs:
             for _ in range(2):
                 generate(2)
                 theirs.step()
@@ -154,7 +155,10 @@ def test_steps_from_many_threads_at_once(project):
     run = project.profile("--capture decode:3:repeat=10")
     assert run.stdout == project.run("python", "main.py").stdout
     assert run.manifest["ranks"][0]["steps"] == {"prefill": 8, "decode": 312}
-    assert [run.trace(name[:-14]).steps for name in run.trace_names] == [[DECODE] * 3] * 10
+    captures = [capture for capture in run.manifest["captures"] if capture["file"]]
+    assert captures[0]["status"] == "complete"  # a later one may be on a thread that runs out of work
+    for capture in captures:
+        assert Trace(run.directory / capture["file"]).steps == [DECODE] * len(capture["steps"])
 
 
 def test_a_child_forked_inside_a_window_records_nothing(project):
@@ -173,6 +177,39 @@ def test_a_child_forked_inside_a_window_records_nothing(project):
     )
     run = project.profile("--capture decode:4")
     assert (run.stdout, run.captured()) == ("9\n3\n", [("complete", [2, 3, 5, 6])])
+
+
+def test_a_child_forked_after_a_capture_exits_as_usual(project):
+    project.write(
+        "main.py",
+        TOKEN_LOOP,
+        """
+        import atexit, ctypes, os, signal, sys
+        generate()
+        if not os.fork():
+            signal.alarm(30)
+            atexit.register(print, "atexit", flush=True)
+            ctypes.CDLL(None).puts(b"buffered in C")
+            sys.exit(3)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+        """,
+    )
+    assert project.profile("--capture decode:2").stdout == project.run("python", "main.py").stdout != ""
+
+
+@pytest.mark.parametrize("options", ["", "--span torch.nn:Module.__call__ --step-function __main__:generate"])
+def test_the_programs_own_profiler_with_stacks(project, options):
+    project.write(
+        "main.py",
+        TOKEN_LOOP,
+        """
+        with torch.profiler.profile(with_stack=True) as theirs:
+            generate(3)
+        theirs.export_chrome_trace("theirs.json")
+        """,
+    )
+    project.profile(options)
+    assert Trace(project.path / "theirs.json").names("python_function").count("nn.Module: Linear_0") == 3
 
 
 def test_an_exception_in_a_step_is_the_programs_own(project):

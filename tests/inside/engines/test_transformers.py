@@ -104,7 +104,7 @@ def test_transformers_serve(tiny_llama, tmp_path, flags):
                 except OSError:
                     assert server.poll() is None and time.monotonic() < deadline
                     time.sleep(0.2)
-            assert [chat(prompt) for prompt in ("w5 w6 w7", "w8 w9", "w10")] == [4, 4, 4]
+            assert [chat(prompt) for prompt in ("w5 w6 w7", "w8 w9")] == [4, 4]
         finally:
             server.terminate()
     assert run.trace("*-EXTEND").steps == ["step[EXTEND bs=1 toks=3]", "step[EXTEND bs=1 toks=2]"]

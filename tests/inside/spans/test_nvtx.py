@@ -12,8 +12,9 @@ HELPERS = """
     @gpuprof.scheduler_nvtx_method("scheduler.run_batch")
     def run_batch():
         with gpuprof.forward_nvtx_range("forward", color="green"), gpuprof.operations_nvtx_range("operation"):
-            with gpuprof.profile_range("mine"), gpuprof.profile_range("always", color="cyan", nvtx_enabled=True):
-                print(os.getpid())
+            with gpuprof.profile_range("mine"):
+                with gpuprof.profile_range("always", color="cyan", nvtx_enabled=True):
+                    print(os.getpid())
 
     if __name__ == "__main__":
         worker = multiprocessing.get_context("spawn").Process(target=run_batch)

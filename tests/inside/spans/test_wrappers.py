@@ -68,6 +68,20 @@ def test_methods():
     assert Child.cached.cache_info().hits == 1
 
 
+def test_methods_written_in_c():
+    class Store(torch.distributed.HashStore):
+        add = spanned(vars(torch.distributed.Store)["add"])  # pybind11
+
+    class Stack(list):
+        append = spanned(list.append)
+
+    store, stack = Store(), Stack()
+    with expect_spans(0, 0, 0):
+        assert (store.add("key", 2), Store.add(store, "key", 3)) == (2, 5)
+        stack.append(1)
+    assert stack == [1]
+
+
 def test_generator_has_a_span_each_time_it_runs():
     closed = []
 
