@@ -1,6 +1,6 @@
 """Printing our figures beside a peer's, measured in the same run."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -8,27 +8,28 @@ from dataclasses import dataclass
 class Ratio:
     case: str
     ours: float
-    peer: float
+    peer: float | None
     unit: str
-    at_least_times_less: float | None = None  # the target, if there is one
+    at_least_times_less: float | None = None
+    below: float | None = None
 
     @property
     def is_met(self) -> bool:
-        return self.ours * (self.at_least_times_less or 0) <= self.peer
+        if self.at_least_times_less and self.peer:
+            return self.ours * self.at_least_times_less <= self.peer
+        return self.below is None or self.ours < self.below
+
+    def cells(self) -> list[str]:
+        ours, peer = (f"{n:,.{int(n < 100)}f} {self.unit}" if n else "" for n in (self.ours, self.peer))
+        times = (self.peer or 0) / self.ours
+        ratio = f"1/{times:.1f}" if times >= 1 else f"{1 / times:.1f}" if times else ""
+        target = f"under {self.below:,g} {self.unit}" if self.below else f"1/{self.at_least_times_less:g}"
+        return [self.case, ours, peer, ratio, target + ", missed" * (not self.is_met)]
 
 
-def print_ratios(peer: str, ratios: Iterable[Ratio]) -> bool:
+def print_ratios(peer: str, ratios: Sequence[Ratio]) -> bool:
     """A Markdown table, as docs/benchmarks.md shows it. Says whether every target was met."""
     print(f"| Case | gpuprof | {peer} | Ratio | Target |\n|---|---|---|---|---|")
-    all_met = True
     for ratio in ratios:
-        target = f"1/{ratio.at_least_times_less:g}" if ratio.at_least_times_less else ""
-        figures = " | ".join(
-            f"{value:,.{int(value < 100)}f} {ratio.unit}" for value in (ratio.ours, ratio.peer)
-        )
-        verdict = "" if ratio.is_met else ", missed"
-        print(
-            f"| {ratio.case} | {figures} | 1/{ratio.peer / ratio.ours:.1f} | {target}{verdict} |", flush=True
-        )
-        all_met &= ratio.is_met
-    return all_met
+        print(f"| {' | '.join(ratio.cells())} |")
+    return all(ratio.is_met for ratio in ratios)

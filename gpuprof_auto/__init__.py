@@ -9,9 +9,11 @@ from importlib import import_module
 _HOMES = {
     "forward_nvtx_range": "inside.spans.helpers",
     "instrument": "inside.session",
+    "merge_traces": "outside.api",
     "operations_nvtx_range": "inside.spans.helpers",
     "profile_method": "inside.spans.helpers",
     "profile_range": "inside.spans.helpers",
+    "rpd_to_chrome_trace": "outside.api",
     "scheduler_nvtx_method": "inside.spans.helpers",
     "uninstrument": "inside.session",
 }

@@ -5,3 +5,5 @@ from gpuprof_auto.inside.spans.helpers import operations_nvtx_range as operation
 from gpuprof_auto.inside.spans.helpers import profile_method as profile_method
 from gpuprof_auto.inside.spans.helpers import profile_range as profile_range
 from gpuprof_auto.inside.spans.helpers import scheduler_nvtx_method as scheduler_nvtx_method
+from gpuprof_auto.outside.api import merge_traces as merge_traces
+from gpuprof_auto.outside.api import rpd_to_chrome_trace as rpd_to_chrome_trace

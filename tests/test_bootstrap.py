@@ -17,7 +17,7 @@ def test_nothing_heavy_is_imported_before_the_program_does(project):
         "main.py",
         """
         import sys
-        from gpuprof_auto import *
+        from gpuprof_auto import instrument, profile_range
         print([name for name in sys.modules if name.split(".")[0] in ("torch", "numpy", "nvtx", "click")])
         print([m for m in sys.modules if ".outside" in m], [p for p in sys.path if "sitecustomize" in p])
         """,

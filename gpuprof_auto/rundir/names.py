@@ -23,5 +23,12 @@ class Rank:
 
 
 def trace_name(prefix: str | None, capture_id: str, rank: Rank, stage: str) -> str:
-    parts = (prefix, capture_id, rank.label, STAGE_SUFFIXES.get(stage))
+    return _name(prefix, capture_id, rank.label, STAGE_SUFFIXES.get(stage))
+
+
+def merged_name(prefix: str | None, capture_id: str, stage: str) -> str:
+    return _name("merged", prefix, capture_id, STAGE_SUFFIXES.get(stage))
+
+
+def _name(*parts: str | None) -> str:
     return "-".join(filter(None, parts)) + ".trace.json.gz"

@@ -32,6 +32,7 @@ class Settings:
     profile_id: str | None = None
     prefix: str | None = None
     ranks: frozenset[int] | None = None
+    merge: bool = True
     nvtx: frozenset[str] = frozenset()
     spans: tuple[Probe, ...] = ()
     step_functions: tuple[Probe, ...] = ()
@@ -50,6 +51,10 @@ class Option:
     help: str = ""
     repeatable: bool = False
     sglang_variable: str | None = None
+
+    @property
+    def switch_value(self) -> str:
+        return "0" if self.flags[-1].startswith("--no-") else "1"
 
 
 def _parse_path(text: str) -> Path:
@@ -84,6 +89,7 @@ OPTIONS = (
            "What trace names begin with."),
     Option("ranks", "GPUPROF_RANKS", values.parse_ranks, ("--ranks",), "LIST",
            "Which ranks capture, such as 0,4-7. Default: all."),
+    Option("merge", "GPUPROF_MERGE", values.parse_bool, ("--no-merge",), help="Skip the merge of ranks."),
     Option("nvtx", "GPUPROF_NVTX", _parse_nvtx, ("--nvtx",), "GROUPS",
            f"Emit NVTX ranges for {', '.join(NVTX_GROUPS)} or all.", repeatable=True),
     Option("spans", "GPUPROF_SPANS", parse_spans, ("--span",), "MODULE:NAME",

@@ -83,8 +83,10 @@ class Server:
 
 
 @contextmanager
-def serving(version, model, folder, flags=(), launcher=(), entry=("-m", "sglang.launch_server"), **variables):
-    """The server, past its own warm-up, started as `launcher + python + entry`."""
+def serving(version, model, folder, flags=(), launcher=(), **variables):
+    """The server, past its own warm-up."""
+    needs_a_gpu = version == "0.5.4" and "--pp-size=2" in flags
+    entry = [STAND_INS / "pipeline_server.py"] if needs_a_gpu else ["-m", "sglang.launch_server"]
     port = free_port() % 20000 + 10000  # SGLang derives other ports by adding to it
     options = [f"--{name.replace('_', '-')}={value}" for name, value in CPU_OPTIONS.items()]
     options += [

@@ -22,10 +22,12 @@ BATCHING = """
         vars(config).update(sizes)
         model.set_attn_implementation("sdpa_paged")
         options = {}
+        from transformers.generation.continuous_batching.cache import PagedAttentionMemoryHandler as Memory
+        Memory.get_available_memory = staticmethod(lambda *_: 1 << 30)  # it can only ask a GPU
     manager = model.init_continuous_batching(config, **options)
     requests = [manager.add_request(list(range(10, 10 + n)), max_new_tokens=8) for n in (5, 30)]
     manager.start()
-    results = [manager.get_result(timeout=120) for _ in requests]
+    results = [manager.get_result(timeout=60) for _ in requests]
     manager.stop(block=True)
     print(sorted(result.generated_tokens for result in results))
 """

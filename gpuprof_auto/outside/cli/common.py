@@ -43,7 +43,7 @@ def setting_options(callback: _Callback) -> _Callback:
     for option in reversed(OPTIONS):
         if option.flags:
             kind: dict[str, Any] = {"metavar": option.metavar} if option.metavar else {"is_flag": True}
-            text = f"{option.help} [{option.variable}]"
+            text = f"{option.help} [{option.variable}{'' if option.metavar else f'={option.switch_value}'}]"
             add = click.option(*option.flags, option.field, multiple=option.repeatable, help=text, **kind)
             callback = add(callback)
     return callback
@@ -56,7 +56,7 @@ def environment_with(flags: dict[str, Any]) -> dict[str, str]:
         value = flags.get(option.field)
         if value in (None, False, ()):
             continue
-        text = "1" if value is True else value if isinstance(value, str) else ",".join(value)
+        text = option.switch_value if value is True else value if isinstance(value, str) else ",".join(value)
         if not text.strip():
             raise InputError(f"{option.flags[-1]} is empty: expected {option.metavar}")
         parse_setting(option.flags[-1], text, option.parse)

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import click
 
+from gpuprof_auto.outside import progress
 from gpuprof_auto.outside.cli.common import (
     HELP_FLAGS,
     Command,
@@ -15,7 +16,7 @@ from gpuprof_auto.outside.cli.common import (
     setting_options,
 )
 from gpuprof_auto.outside.finish.finish import finish_run, publishing_meanwhile
-from gpuprof_auto.outside.finish.summary import describe_file, summarize
+from gpuprof_auto.outside.finish.summary import summarize
 from gpuprof_auto.outside.launch.child import Child, exit_like
 from gpuprof_auto.outside.launch.environment import prepare_run
 from gpuprof_auto.rundir.layout import RunDirectory
@@ -49,7 +50,7 @@ def gpuprof_run(command: tuple[str, ...], **flags: Any) -> NoReturn:
         + f"; capturing {','.join(map(str, settings.windows))}" * bool(settings.windows)
     )
     child = _start(command, environ | variables)
-    with publishing_meanwhile(run, lambda capture: say(f"wrote {describe_file(capture)}")):
+    with publishing_meanwhile(run, lambda file: say(f"wrote {file}")):
         returncode = child.wait()
     try:
         _finish(run, child, returncode)
@@ -73,7 +74,9 @@ def _cannot_start(program: str, reason: str | None) -> NoReturn:
 def _finish(run: RunDirectory, child: Child, returncode: int) -> None:
     try:
         child.accept_signals()
-        say_lines(summarize(run, finish_run(run, returncode)))
+        with progress.shown():
+            manifest = finish_run(run, returncode)
+        say_lines(summarize(run, manifest))
     except KeyboardInterrupt:
         say(f"interrupted; to get the traces: gpuprof finish {run.path}")
     except Exception as error:

@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 
 import msgspec
 
-from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
 from gpuprof_auto.outside.finish.manifest import (
     CaptureOutcome,
@@ -18,12 +17,13 @@ from gpuprof_auto.outside.finish.manifest import (
     read_manifest,
     write_manifest,
 )
+from gpuprof_auto.outside.finish.merges import merge_captures
 from gpuprof_auto.outside.finish.outcomes import capture_outcomes
 from gpuprof_auto.outside.finish.publish import publish_captures
+from gpuprof_auto.outside.finish.summary import describe_files
 from gpuprof_auto.rundir import records
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.tally import read_tally
-from gpuprof_auto.settings.windows import parse_windows
 
 _POLL_S = 1
 
@@ -39,6 +39,10 @@ def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = 
         captures = [outcome for log in logs for outcome in capture_outcomes(log, published, ended)]
         if ended and not captures:
             captures = _unarmed_windows(start, workers)
+        settings = start.recorded_settings()
+        merges = (
+            merge_captures(run, settings, workers, captures, start.merges, ended) if settings.merge else []
+        )
         manifest = msgspec.structs.replace(
             start,
             exit_status=start.exit_status if exit_status is None else exit_status,
@@ -47,6 +51,7 @@ def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = 
             ranks=workers,
             probes=_probes(logs, start.probes.asked),
             captures=sorted(captures, key=lambda capture: capture.rank or 0),
+            merges=merges,
             warnings=list(dict.fromkeys(warning for log in logs for warning in log.every(records.Warned))),
         )
         write_manifest(run, manifest)
@@ -54,22 +59,22 @@ def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = 
 
 
 @contextmanager
-def publishing_meanwhile(run: RunDirectory, announce: Callable[[CaptureOutcome], None]) -> Iterator[None]:
+def publishing_meanwhile(run: RunDirectory, announce: Callable[[str], None]) -> Iterator[None]:
     """A server may run for days, so its traces appear as soon as they are complete."""
     stopped = threading.Event()
 
     def publish() -> None:
         seen_bytes, announced = 0, set()
         while not stopped.wait(_POLL_S):
-            with suppress(OSError, InputError):  # the final pass meets it again, and reports it
+            with suppress(Exception):  # the final pass meets it again, and reports it
                 written_bytes = sum(folder.journal.stat().st_size for folder in run.process_folders())
                 if written_bytes == seen_bytes:
                     continue
                 seen_bytes = written_bytes
-                for capture in finish_run(run, ended=False).captures:
-                    if capture.file and capture.file not in announced and not stopped.is_set():
-                        announced.add(capture.file)
-                        announce(capture)
+                for line in describe_files(finish_run(run, ended=False)):
+                    if line not in announced and not stopped.is_set():
+                        announced.add(line)
+                        announce(line)
 
     threading.Thread(target=publish, daemon=True).start()
     try:
@@ -139,7 +144,7 @@ def _probes(logs: list[ProcessLog], asked: dict[str, list[str]]) -> Probes:
 def _unarmed_windows(start: Manifest, workers: list[Worker]) -> list[CaptureOutcome]:
     ranks = ", ".join(map(str, sorted({worker.rank for worker in workers})))
     reason = f"--ranks names none of the ranks that ran ({ranks})" if workers else "no step ran"
-    windows = parse_windows(start.settings.get("GPUPROF_CAPTURE", ""))
+    windows = start.recorded_settings().windows
     return [
         CaptureOutcome(str(window), "never_fired", reason=reason, stage=window.stage) for window in windows
     ]

@@ -11,7 +11,7 @@ from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import appear_by_rename
 from gpuprof_auto.rundir.layout import FORMAT_VERSION, RunDirectory
 from gpuprof_auto.rundir.records import StepRecord, Warned
-from gpuprof_auto.settings.options import Settings
+from gpuprof_auto.settings.options import Settings, load_settings
 
 
 class Worker(msgspec.Struct, frozen=True):
@@ -49,6 +49,15 @@ class CaptureOutcome(msgspec.Struct, frozen=True):
     steps: list[StepRecord] = []
     pieces: int = 0
     pause_ms: float = 0.0
+    repairs: list[str] = []
+
+
+class MergeOutcome(msgspec.Struct, frozen=True):
+    file: str | None
+    sources: list[str]
+    ranks: list[int]
+    missing_ranks: list[int]
+    notes: list[str]
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -62,7 +71,12 @@ class Manifest(msgspec.Struct, frozen=True):
     ranks: list[Worker] = []
     probes: Probes = Probes()
     captures: list[CaptureOutcome] = []
+    merges: list[MergeOutcome] = []
     warnings: list[Warned] = []
+
+    def recorded_settings(self) -> Settings:
+        """Without the probe table, whose file may be gone by now."""
+        return load_settings(self.settings | {"GPUPROF_PROBES": ""})
 
     @classmethod
     def for_new_run(

@@ -57,6 +57,7 @@ def _outcomes_of(
                 steps=steps,
                 pieces=len(pieces),
                 pause_ms=round(sum(piece.pause_ns for piece in pieces) / 1e6, 3),
+                repairs=entry.repairs,
             )
 
 

@@ -8,7 +8,6 @@ import msgspec
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.finish.journals import CaptureLog, ProcessLog
-from gpuprof_auto.outside.traces.pieces import join_pieces
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.names import trace_name
 from gpuprof_auto.rundir.records import PieceWritten, ProcessStarted, WorkerReady
@@ -20,6 +19,7 @@ class Published(msgspec.Struct, frozen=True):
     capture_id: str
     file: str | None
     problem: str | None
+    repairs: list[str] = []
 
 
 def publish_captures(run: RunDirectory, logs: list[ProcessLog], unfinished_too: bool) -> list[Published]:
@@ -37,6 +37,8 @@ def publish_captures(run: RunDirectory, logs: list[ProcessLog], unfinished_too: 
 def _publish(
     run: RunDirectory, log: ProcessLog, capture: CaptureLog, pieces: list[PieceWritten]
 ) -> Published:
+    from gpuprof_auto.outside.finish.pieces import join_pieces  # loads Arrow, which most runs can do without
+
     worker, process, started = log.last(WorkerReady), log.last(ProcessStarted), capture.started
     entry = Published(log.folder.path.name, [piece.file for piece in pieces], started.capture_id, None, None)
     if worker is None or process is None:
@@ -50,7 +52,11 @@ def _publish(
     header = {
         "host_name": process.host,
         "distributedInfo": {"rank": worker.rank.number, "world_size": worker.rank.world_size},
-        "gpuprof": {"window": worker.windows[started.window], "rank": asdict(worker.rank), "steps": steps},
+        "gpuprof": {
+            "window": worker.windows[started.window],
+            "rank": asdict(worker.rank),
+            "steps": list(map(asdict, steps)),
+        },
     }
     paths = [log.folder.piece(piece.file) for piece in pieces]
     try:
@@ -62,7 +68,9 @@ def _publish(
         problem = "it holds no GPU kernel; is another CUPTI tool, such as Nsight Systems, attached?"
     elif "CPU" in pieces[0].activities and contents.step_spans < len(steps):
         problem = f"it holds spans for only {contents.step_spans} of its {len(steps)} steps"
-    entry = msgspec.structs.replace(entry, capture_id=capture_id, file=name, problem=problem)
+    entry = msgspec.structs.replace(
+        entry, capture_id=capture_id, file=name, problem=problem, repairs=contents.repairs
+    )
     with run.published.open("ab") as file:
         file.write(msgspec.json.encode(entry) + b"\n")
     for path in paths:

@@ -1,10 +1,10 @@
 """The few lines that a run ends with."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterator
 
 from gpuprof_auto.outside.finish.manifest import CaptureOutcome, Manifest
+from gpuprof_auto.outside.words import as_ranges, counted
 from gpuprof_auto.rundir.layout import RunDirectory
 
 _NO_PYTHON = (
@@ -30,7 +30,15 @@ def summarize(run: RunDirectory, manifest: Manifest) -> list[str]:
     return [f"summary of {run.path}", *(f"  {line}" for line in lines)]
 
 
-def describe_file(capture: CaptureOutcome) -> str:
+def describe_files(manifest: Manifest) -> Iterator[str]:
+    yield from (_describe_capture(capture) for capture in manifest.captures if capture.file)
+    for merged in manifest.merges:
+        if merged.file:
+            missing = [f"missing rank {as_ranges(merged.missing_ranks)}"] if merged.missing_ranks else []
+            yield "; ".join([f"{merged.file}: ranks {as_ranges(merged.ranks)}", *missing, *merged.notes])
+
+
+def _describe_capture(capture: CaptureOutcome) -> str:
     stages = " + ".join(
         f"{count} {stage}" for stage, count in Counter(s.stage for s in capture.steps).items()
     )
@@ -38,14 +46,7 @@ def describe_file(capture: CaptureOutcome) -> str:
     return (
         f"{capture.file}: {stages} step{'s' * (len(capture.steps) != 1)}"
         f" ({as_ranges(step.number for step in capture.steps)}){pieces}, paused {capture.pause_ms:.1f} ms"
-    )
-
-
-def as_ranges(numbers: Iterable[int]) -> str:
-    """0,4-7"""
-    runs = groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
-    spans = ([number for _, number in run] for _, run in runs)
-    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+    ) + "".join(f"; {repair}" for repair in capture.repairs)
 
 
 def _engines(manifest: Manifest) -> Iterator[str]:
@@ -57,7 +58,7 @@ def _engines(manifest: Manifest) -> Iterator[str]:
         missing = [probe for probe in probes.missing if probe.engine == engine]
         if engine or attached or missing:
             title = f"{engine} {manifest.engines[engine] or '(version unknown)'}" if engine else "your code"
-            yield f"{title}: {attached} probe{'s' * (attached != 1)} attached, {len(missing)} missing"
+            yield f"{title}: {counted(attached, 'probe')} attached, {len(missing)} missing"
             yield from (f"  missing {probe.name}: {probe.reason}" for probe in missing)
     if not probes.attached and not manifest.ranks:
         yield "nothing attached: the program imported no known engine, and no --span or --probes target"
@@ -79,8 +80,8 @@ def _steps(manifest: Manifest) -> Iterator[str]:
 
 
 def _captures(manifest: Manifest) -> Iterator[str]:
-    files = [capture for capture in manifest.captures if capture.file]
-    yield from map(describe_file, files)
+    yield from (files := list(describe_files(manifest)))
+    yield from (note for merged in manifest.merges if not merged.file for note in merged.notes)
     troubles: dict[tuple[str, str | None], list[int | None]] = {}
     for capture in manifest.captures:
         verbs = {"short": "fell short", "failed": "failed", "never_fired": "never fired"}

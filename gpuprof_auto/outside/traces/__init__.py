@@ -1,1 +1,1 @@
-"""Reading and writing trace files."""
+"""The one model of a trace, and operations on it."""

@@ -189,12 +189,15 @@ def test_a_child_forked_after_a_capture_exits_as_usual(project):
         if not os.fork():
             signal.alarm(30)
             atexit.register(print, "atexit", flush=True)
-            ctypes.CDLL(None).puts(b"buffered in C")
+            libc = ctypes.CDLL(None)
+            libc.fdopen.restype = ctypes.c_void_p
+            libc.fputs(b"buffered in C\\n", ctypes.c_void_p(libc.fdopen(1, b"w")))
             sys.exit(3)
         print(os.waitstatus_to_exitcode(os.wait()[1]))
         """,
     )
-    assert project.profile("--capture decode:2").stdout == project.run("python", "main.py").stdout != ""
+    lines = project.profile("--capture decode:2").stdout.splitlines()
+    assert sorted(lines) == ["3", "atexit", "buffered in C"]
 
 
 @pytest.mark.parametrize("options", ["", "--span torch.nn:Module.__call__ --step-function __main__:generate"])

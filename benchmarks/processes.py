@@ -1,0 +1,24 @@
+"""What a whole command costs."""
+
+import subprocess
+import sys
+from typing import NamedTuple
+
+# A small parent of its own, because a child starts with its parent's peak memory.
+_METER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
+"""
+
+
+class Cost(NamedTuple):
+    cpu_s: float
+    peak_mb: float
+
+
+def cost_of(*command: object) -> Cost:
+    """Start-up and imports included."""
+    output = subprocess.check_output([sys.executable, "-c", _METER, *map(str, command)], text=True)
+    return Cost(*map(float, output.split()))

@@ -1,0 +1,39 @@
+"""gpuprof convert"""
+
+from pathlib import Path
+
+import click
+
+from gpuprof_auto.outside import progress
+from gpuprof_auto.outside.cli.common import Command, say
+from gpuprof_auto.outside.words import counted
+
+
+@click.command(cls=Command)
+@click.argument("file", type=click.Path(path_type=Path, readable=False))
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path, readable=False),
+    help="Gzipped if it ends in .gz. Default: FILE with the suffix .trace.json.gz.",
+)
+@click.option("--start", metavar="S", help="A percentage, or microseconds on the file's own clock.")
+@click.option("--end", metavar="E", help="Likewise. Events are clipped at both.")
+@click.option(
+    "--format", "form", type=click.Choice(["object", "array"], case_sensitive=False), default="object"
+)
+def convert(file: Path, output: Path | None, start: str | None, end: str | None, form: str) -> None:
+    """Turn an RPD file or an Nsight Systems SQLite export into a Perfetto trace.
+
+    \b
+        gpuprof convert trace.rpd --start 40% --end 60%
+
+    It also clips, or mends, a torch trace.
+    """
+    from gpuprof_auto.outside.writer.convert import convert  # loads Arrow, which --help should not wait for
+
+    with progress.shown():
+        written = convert(file, output, start, end, form)
+    for note in written.notes:
+        say(note)
+    say(f"wrote {written.path}: {counted(written.slices, 'slice')}; open it at https://ui.perfetto.dev")

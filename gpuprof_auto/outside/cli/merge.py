@@ -1,0 +1,39 @@
+"""gpuprof merge"""
+
+from pathlib import Path
+
+import click
+
+from gpuprof_auto.outside import progress
+from gpuprof_auto.outside.cli.common import Command, say
+from gpuprof_auto.outside.words import counted
+
+
+@click.command(cls=Command)
+@click.argument(
+    "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False)
+)
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(path_type=Path, readable=False),
+    help="Gzipped if it ends in .gz.",
+)
+def merge(paths: tuple[Path, ...], output: Path) -> None:
+    """Merge the traces of all ranks into one.
+
+    \b
+        gpuprof merge node0/ node1/ -o all.trace.json.gz
+
+    A PATH is a run directory, a folder of traces or one trace, from gpuprof, SGLang, vLLM or torch.
+    Give one folder per node.
+    """
+    from gpuprof_auto.outside.merge.merge import merge  # loads Arrow, which --help should not wait for
+
+    with progress.shown():
+        merged = merge(paths, output)
+    for note in merged.notes + merged.missing:
+        say(note)
+    contents = f"{counted(len(merged.ranks), 'rank')}, {counted(merged.slices, 'slice')}"
+    say(f"wrote {merged.path}: {contents}; open it at https://ui.perfetto.dev")

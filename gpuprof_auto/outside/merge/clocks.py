@@ -1,0 +1,144 @@
+"""Putting the traces of several nodes on one clock.
+
+A collective ends at nearly the same moment on all its ranks, however far apart they enter it.
+"""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuprof_auto.outside.traces.collectives import find_collectives
+from gpuprof_auto.outside.traces.columns import Column, groups, rows_where
+from gpuprof_auto.outside.traces.model import Trace
+from gpuprof_auto.outside.traces.origin import Origin
+
+_FEWEST_MATCHES = 3
+_MOST_MATCHES = 2000
+_LARGEST_SLIP = 256  # in collectives, between captures that did not begin together
+_WIDEST_SPREAD_NS = 2_000_000
+_SAME_HOST_NS = 1_000_000
+_DAY_NS = 86_400 * 10**9
+_REACH_NS = 20 * _DAY_NS  # either side of the first trace; viewers lose nanoseconds after 50 days
+
+_Ends = dict[str, Column]  # the end times of each kind of collective
+_Node = tuple[str | None, Path]
+
+
+class Offset(NamedTuple):
+    ns: int  # to add
+    spread_ns: int
+    matches: int
+
+
+class Clocks:
+    """Sees one trace at a time. If a later one shows that earlier ones were misplaced, `is_stale` is set."""
+
+    def __init__(self) -> None:
+        self.base_ns: int | None = None
+        self.is_stale = False
+        self._first: Origin | None = None
+        self._first_start_ns = 0
+        self._strays: dict[Path, int] = {}
+        self._nodes: dict[_Node, Origin] = {}
+        self._offsets: dict[_Node, Offset] = {}
+        self._references: dict[tuple[Any, ...], _Ends] = {}
+
+    def shift_ns(self, trace: Trace, origin: Origin) -> int:
+        """What to add to the trace's times."""
+        zero_ns = trace.base_ns + self._offset_ns(trace, origin)
+        start_ns = zero_ns + trace.time_range_ns()[0]
+        if self.base_ns is None:
+            self.base_ns = start_ns // _DAY_NS * _DAY_NS - _REACH_NS
+            self._first_start_ns = start_ns
+        if abs(distance_ns := start_ns - self._first_start_ns) > _REACH_NS:
+            self._strays[origin.path] = abs(distance_ns) // _DAY_NS
+            zero_ns -= distance_ns
+        else:
+            self._strays.pop(origin.path, None)
+        return zero_ns - self.base_ns
+
+    def notes(self) -> list[str]:
+        assert self._first is not None
+        names = [origin.node_name for origin in self._nodes.values()]
+        notes = [
+            f"{path} is {days:,} days from the first trace, so it is drawn as if they began together"
+            for path, days in self._strays.items()
+        ]
+        for node, origin in list(self._nodes.items())[1:]:
+            name = origin.node_name if names.count(origin.node_name) == 1 else str(origin.path.parent)
+            offset = self._offsets.get(node)
+            if offset is None and (origin.host is None or origin.host != self._first.host):
+                notes.append(
+                    f"the clock of {name} is left as it is: it has no collectives that match another node's"
+                )
+            elif offset is not None:
+                verdict = f"shifted by {offset.ns / 1e6:+.3f} ms to match" if offset.ns else "agrees with"
+                notes.append(
+                    f"the clock of {name} {verdict} that of {self._first.node_name}"
+                    f" ({offset.matches} collectives, spread {offset.spread_ns / 1e6:.3f} ms)"
+                )
+        return notes
+
+    def offsets_ns(self) -> dict[str, int]:
+        return {self._nodes[node].node_name: offset.ns for node, offset in self._offsets.items()}
+
+    def _offset_ns(self, trace: Trace, origin: Origin) -> int:
+        self._first = self._first or origin
+        was_placed = origin.node in self._nodes
+        self._nodes.setdefault(origin.node, origin)
+        # Pipeline stages have collectives of their own.
+        group = (origin.capture, origin.axes.get("PP"))
+        is_known = origin.node == self._first.node or origin.node in self._offsets
+        reference = None if is_known else self._references.get(group)
+        if reference and (offset := estimate_offset(reference, _collective_ends(trace, 0))):
+            is_one_host = origin.host is not None and origin.host == self._first.host
+            is_noise = abs(offset.ns) <= (_SAME_HOST_NS if is_one_host else 2 * offset.spread_ns)
+            self._offsets[origin.node] = offset._replace(ns=0) if is_noise else offset
+            self.is_stale |= was_placed and not is_noise
+            is_known = True
+        offset_ns = self._offsets[origin.node].ns if origin.node in self._offsets else 0
+        if is_known and group not in self._references and (ends := _collective_ends(trace, offset_ns)):
+            self._references[group] = ends
+        return offset_ns
+
+
+def _collective_ends(trace: Trace, offset_ns: int) -> _Ends:
+    rows = rows_where(find_collectives(trace))
+    return {
+        trace.names.all[name]: np.sort(trace.events[alike].end_ns)[:_MOST_MATCHES]
+        + (trace.base_ns + offset_ns)
+        for name, alike in groups(trace.events.name[rows], rows)
+    }
+
+
+def estimate_offset(reference: _Ends, other: _Ends) -> Offset | None:
+    """The median difference between matching ends, if the differences agree."""
+    differences = [
+        _best_differences(reference[name], other[name]) for name in reference.keys() & other.keys()
+    ]
+    if sum(map(len, differences)) < _FEWEST_MATCHES:
+        return None
+    offset_ns, spread_ns = _median_and_spread(np.concatenate(differences))
+    return (
+        Offset(offset_ns, spread_ns, sum(map(len, differences))) if spread_ns <= _WIDEST_SPREAD_NS else None
+    )
+
+
+def _best_differences(reference: Column, other: Column) -> Column:
+    """Pairs them in order, from the first on, unless slipping one list along fits far better."""
+
+    def differences(slip: int) -> Column:
+        ours, theirs = reference[max(slip, 0) :], other[max(-slip, 0) :]
+        return np.asarray(ours[: len(theirs)] - theirs[: len(ours)])
+
+    fewest = max(min(len(reference), len(other)) // 2, 2 * _FEWEST_MATCHES)
+    slips = range(max(fewest - len(other), -_LARGEST_SLIP), min(len(reference) - fewest, _LARGEST_SLIP) + 1)
+    spreads = {slip: _median_and_spread(differences(slip))[1] for slip in {0, *slips}}
+    best = min(spreads, key=lambda slip: (spreads[slip], abs(slip)))
+    return differences(best if 2 * spreads[best] < spreads[0] else 0)
+
+
+def _median_and_spread(values: Column) -> tuple[int, int]:
+    median = int(values[0]) + round(np.median(values - values[0]))  # the values may be too large for floats
+    return median, round(np.median(abs(values - median)))

@@ -1,0 +1,101 @@
+"""Merging ranks, with one trace in memory at a time."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.files import check_output
+from gpuprof_auto.outside.merge.clocks import Clocks
+from gpuprof_auto.outside.merge.groups import RankGroups
+from gpuprof_auto.outside.merge.missing import missing_ranks
+from gpuprof_auto.outside.readers.discovery import find_traces
+from gpuprof_auto.outside.readers.formats import read_trace
+from gpuprof_auto.outside.traces.origin import Origin
+from gpuprof_auto.outside.traces.tracks import Tracks
+from gpuprof_auto.outside.writer.combine import Combiner
+from gpuprof_auto.outside.writer.json_writer import Writer, open_writer
+
+_IS_MERGED = "gpuprof_merge"  # a key of the header
+
+
+class Merged(NamedTuple):
+    path: Path
+    slices: int
+    ranks: list[str]
+    missing: list[str]
+    notes: list[str]
+
+
+class _Misplaced(Exception):
+    """What has been written lies at the wrong time."""
+
+
+def merge(paths: Iterable[Path], output: Path) -> Merged:
+    """A file that was named must be readable. One found in a folder is reported and left out if it is not."""
+    named = list(paths)
+    if not named:
+        raise InputError("nothing to merge: give traces, or folders of them")
+    files = [f for f in find_traces(named) if f in named or not _is_earlier_result(f, output)]
+    check_output(output, files)
+    origins = sorted(map(Origin.from_name, files), key=lambda origin: origin.order)
+    clocks = Clocks()
+    while True:
+        clocks.is_stale, tracks = False, Tracks()
+        try:
+            with open_writer(output, tracks) as writer:
+                return _Pass(writer, tracks, clocks, named).run(origins, output)
+        except _Misplaced:
+            continue
+
+
+def _is_earlier_result(file: Path, output: Path) -> bool:
+    try:
+        return output.exists() and file.samefile(output) and _IS_MERGED in read_trace(file).header
+    except InputError:
+        return False
+
+
+class _Pass:
+    def __init__(self, writer: Writer, tracks: Tracks, clocks: Clocks, named: list[Path]) -> None:
+        self._writer, self._tracks, self._clocks, self._named = writer, tracks, clocks, named
+        self._combiner, self._groups = Combiner(writer, tracks), RankGroups()
+        self._read: list[Origin] = []
+        self._notes: list[str] = []
+        self._devices: list[Any] = []
+
+    def run(self, origins: list[Origin], output: Path) -> Merged:
+        for origin in origins:
+            self._add(origin)
+        if not self._read:
+            raise InputError(self._notes[0].removeprefix("left out ") if self._notes else "nothing to merge")
+        if self._clocks.is_stale:
+            raise _Misplaced
+        ranks, missing = self._groups.caption(self._tracks), list(missing_ranks(self._read))
+        self._writer.header = {
+            "baseTimeNanoseconds": self._clocks.base_ns,
+            "displayTimeUnit": "ms",
+            "deviceProperties": self._devices,
+            _IS_MERGED: {"ranks": ranks, "missing": missing, "clock_offsets_ns": self._clocks.offsets_ns()},
+        }
+        return Merged(output, self._writer.slices, ranks, missing, self._notes + self._clocks.notes())
+
+    def _add(self, origin: Origin) -> None:
+        try:
+            trace = read_trace(origin.path)
+        except InputError as error:
+            if origin.path in self._named:
+                raise
+            self._notes.append(f"left out {error}")
+            return
+        if _IS_MERGED in trace.header and origin.path not in self._named:
+            self._notes.append(f"left out {origin.path}: it is itself a merge")
+            return
+        origin = origin.with_header(trace.header)
+        self._read.append(origin)
+        self._notes += [f"{origin.path}: {repair}" for repair in trace.describe_repairs()]
+        if isinstance(devices := trace.header.get("deviceProperties"), list):
+            self._devices += [device for device in devices if device not in self._devices]
+        shift_ns = self._clocks.shift_ns(trace, origin)
+        if not self._clocks.is_stale:  # otherwise the rest is read only to place it
+            self._combiner.add(trace, shift_ns, self._groups.add(trace, origin, shift_ns))

@@ -1,0 +1,19 @@
+"""Which events are communication between ranks."""
+
+import re
+
+from gpuprof_auto.outside.traces.columns import Column
+from gpuprof_auto.outside.traces.model import ANNOTATION, KERNEL, OPERATOR, Trace
+
+_KERNEL = re.compile(
+    r"nccl|rccl|msccl|hccl|oneccl|multimem|nvshmem|deep_?ep|cross_device_reduce|quick_?reduce|(one|two)_?shot"
+    r"|all_?reduce|all_?gather|reduce_?scatter|all_?(to|2)_?all",
+    re.IGNORECASE,
+)
+_ON_CPU = re.compile(r"gloo:|mpi:|\w+::shm_(all_?reduce|all_?gather|gather|reduce_scatter)")
+
+
+def find_collectives(trace: Trace) -> Column:
+    """A mask of the collective kernels or, in a trace that has none, of the CPU's own collectives."""
+    on_gpu = trace.slices_of(KERNEL) & trace.named(lambda name: _KERNEL.search(name.partition("<")[0]))
+    return on_gpu if on_gpu.any() else trace.slices_of(ANNOTATION, OPERATOR) & trace.named(_ON_CPU.match)

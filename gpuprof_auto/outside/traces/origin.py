@@ -1,0 +1,73 @@
+"""Which rank, node and capture a trace comes from, by its name and header."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+AXES = ("DP", "PP", "EP", "TP")  # in the order of sorting
+
+_SGLANG_AXES = re.compile(r"(?:^|(?<=-))TP-\d{1,9}(?:-(?:DP|PP|EP)-\d{1,9})*")
+_AXIS = re.compile(r"(?<![a-z])(DP|PP|EP|TP)-?(\d{1,9})", re.IGNORECASE)
+_VLLM_AXES = re.compile(r"(?:(?:dp|pp|tp|[dp]cp|ep)\d{1,9}_)+(?=rank)")
+_NUMBER = re.compile(r"(?<![a-z])rank[-_]?(\d{1,9})(?!\d)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Origin:
+    path: Path
+    axes: dict[str, int] = field(default_factory=dict)
+    number: int | None = None
+    world_size: int | None = None
+    host: str | None = None
+    capture: str = ""  # the same for the files that the ranks wrote together
+
+    @classmethod
+    def from_name(cls, path: Path) -> "Origin":
+        sglang = [*_SGLANG_AXES.finditer(path.name)][-1:]  # the prefix and ID are the user's
+        found = sglang[0] if sglang else _VLLM_AXES.search(path.name)
+        axes = {axis.upper(): int(index) for axis, index in _AXIS.findall(found[0] if found else "")}
+        if sglang:
+            stage = path.name[sglang[0].end() :].partition(".")[0]
+            return cls(path, axes, capture=path.name[: sglang[0].start()].rstrip("-") + stage)
+        number = _NUMBER.search(path.name)
+        return cls(path, axes, int(number[1]) if number else None)
+
+    def with_header(self, header: dict[str, Any]) -> "Origin":
+        def integer(section: Any, key: str) -> int | None:
+            value = section.get(key) if isinstance(section, dict) else None
+            return value if type(value) is int and 0 <= value < 10**6 else None
+
+        distributed, ours = header.get("distributedInfo"), header.get("gpuprof")
+        our_rank = ours.get("rank") if isinstance(ours, dict) else None
+        axes = {axis: index for axis in AXES if (index := integer(our_rank, axis.lower())) is not None}
+        number = integer(distributed, "rank")
+        return replace(
+            self,
+            axes=axes or self.axes,
+            number=self.number if number is None else number,
+            world_size=integer(distributed, "world_size"),
+            host=str(header["host_name"]) if header.get("host_name") else None,
+        )
+
+    @property
+    def label(self) -> str:
+        if self.axes:
+            return "-".join(
+                f"{axis}-{self.axes[axis]}" for axis in ("TP", "DP", "PP", "EP") if axis in self.axes
+            )
+        return self.path.name if self.number is None else f"rank {self.number}"
+
+    @property
+    def order(self) -> tuple[Any, ...]:
+        is_unknown = not self.axes and self.number is None
+        return is_unknown, *(self.axes.get(axis, 0) for axis in AXES), self.number or 0
+
+    @property
+    def node(self) -> tuple[str | None, Path]:
+        """Traces often lack a host name, or have a container's; people keep a folder per node."""
+        return self.host, self.path.absolute().parent
+
+    @property
+    def node_name(self) -> str:
+        return self.host or self.path.absolute().parent.name

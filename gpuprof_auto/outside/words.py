@@ -1,0 +1,15 @@
+"""Numbers as messages show them."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+
+def as_ranges(numbers: Iterable[int]) -> str:
+    """0,4-7"""
+    runs = groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,1 @@
+"""From the trace model to JSON that Perfetto shows whole."""

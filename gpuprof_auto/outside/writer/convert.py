@@ -1,0 +1,49 @@
+"""One file, in any format that we read, to a Perfetto trace."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.files import check_output
+from gpuprof_auto.outside.readers.formats import read_trace
+from gpuprof_auto.outside.traces.window import TimeWindow, parse_bound, resolve_window
+from gpuprof_auto.outside.writer.draw import draw
+from gpuprof_auto.outside.writer.json_writer import open_writer
+
+FORMATS = ("object", "array")
+# Most viewers read microseconds into a float, which holds nanoseconds only up to here.
+_LATEST_EXACT_NS = 2**42 * 1000
+_SECOND_NS = 10**9
+
+
+class Written(NamedTuple):
+    path: Path
+    slices: int
+    notes: list[str]
+
+
+def convert(
+    source: Path, output: Path | None, start: str | float | None, end: str | float | None, form: str
+) -> Written:
+    if form not in FORMATS:
+        raise InputError(f"bad format {form!r}: expected {' or '.join(FORMATS)}")
+    bounds = parse_bound("start", start), parse_bound("end", end)
+    if output is None and not source.is_dir():
+        output = source.with_name(source.name.removesuffix(".gz") or "trace").with_suffix(".trace.json.gz")
+    if output is not None and source.exists():
+        check_output(output, [source])
+    trace = read_trace(source)
+    assert output is not None
+    window = resolve_window(trace, *bounds)
+    notes = [f"{source}: {repair}" for repair in trace.describe_repairs()]
+    first_ns, last_ns = trace.time_range_ns()
+    if bounds[0] and bounds[0].value and window.start_ns == TimeWindow().start_ns:
+        notes.append(
+            f"the start cuts nothing: times are on the trace's own clock, from {first_ns // 1000} us"
+        )
+    shift_ns = 0 if first_ns >= 0 and last_ns < _LATEST_EXACT_NS else -(first_ns // _SECOND_NS * _SECOND_NS)
+    with open_writer(output, trace.tracks, as_array=form == "array") as writer:
+        writer.header = trace.header | {"baseTimeNanoseconds": trace.base_ns - shift_ns}
+        for part in draw(trace, window):
+            writer.write(part, shift_ns)
+    return Written(output, writer.slices, notes)
