@@ -18,6 +18,10 @@ class Cost(NamedTuple):
     peak_mb: float
 
 
+def median_cost_of(*command: object, runs: int = 5) -> Cost:
+    return sorted(cost_of(*command) for _ in range(runs))[runs // 2]
+
+
 def cost_of(*command: object) -> Cost:
     """Start-up and imports included."""
     output = subprocess.check_output([sys.executable, "-c", _METER, *map(str, command)], text=True)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.large_traces import write_ranks, write_rpd
-from benchmarks.processes import Cost, cost_of
+from benchmarks.processes import Cost, cost_of, median_cost_of
 from benchmarks.ratios import Ratio, print_ratios
 from tests.engines.downloads import wheel
 from tests.support.programs import BIN
@@ -30,7 +30,7 @@ def converting(folder: Path) -> Iterator[Ratio]:
     rpd, output = folder / "trace.rpd", folder / "out.json.gz"
     write_rpd(rpd, 1_000_000)
     theirs = sglang_cost(folder, "rpd_utils", f"rpd_to_chrome_trace({str(rpd)!r})")
-    ours = cost_of(BIN / "gpuprof", "convert", rpd, "-o", output)
+    ours = median_cost_of(BIN / "gpuprof", "convert", rpd, "-o", output)
     yield Ratio("Convert 1,000,000 ops: CPU", ours.cpu_s, theirs.cpu_s, "s", at_least_times_less=10)
     yield Ratio("Convert 1,000,000 ops: memory", ours.peak_mb, theirs.peak_mb, "MB", below=500)
     rpd.unlink()
@@ -43,7 +43,7 @@ def converting(folder: Path) -> Iterator[Ratio]:
 def merging(folder: Path, source: Path) -> Iterator[Ratio]:
     for ranks in (8, 32):
         write_ranks(traces := folder / f"{ranks}-ranks", source, ranks, RANK_MEGABYTES)
-        ours = cost_of(BIN / "gpuprof", "merge", traces, "-o", folder / "out.json.gz")
+        ours = median_cost_of(BIN / "gpuprof", "merge", traces, "-o", folder / "out.json.gz")
         theirs = None
         if ranks == 8:
             theirs = sglang_cost(

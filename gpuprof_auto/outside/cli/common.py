@@ -1,13 +1,14 @@
 """What the commands share: the options that set variables, and the way that errors and news are shown."""
 
 import os
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import click
 
 from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside import progress
 from gpuprof_auto.settings.options import OPTIONS, parse_setting
 
 _Callback = TypeVar("_Callback", bound=Callable[..., Any])
@@ -26,6 +27,15 @@ class Command(click.Command):
         except OSError as error:
             say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
         raise SystemExit(2)
+
+
+@contextmanager
+def long_work() -> Iterator[None]:
+    """Import NumPy and Arrow within this block: --help should not wait for them."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we never use them, and they spin as they start
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own keeps 40 MB of freed memory
+    with progress.shown():
+        yield
 
 
 def say(message: str) -> None:

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import click
 
-from gpuprof_auto.outside import progress
-from gpuprof_auto.outside.cli.common import Command, say
+from gpuprof_auto.outside.cli.common import Command, long_work, say
 from gpuprof_auto.outside.words import counted
 
 
@@ -30,9 +29,9 @@ def convert(file: Path, output: Path | None, start: str | None, end: str | None,
 
     It also clips, or mends, a torch trace.
     """
-    from gpuprof_auto.outside.writer.convert import convert  # loads Arrow, which --help should not wait for
+    with long_work():
+        from gpuprof_auto.outside.writer.convert import convert
 
-    with progress.shown():
         written = convert(file, output, start, end, form)
     for note in written.notes:
         say(note)

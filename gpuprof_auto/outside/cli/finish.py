@@ -4,8 +4,7 @@ from pathlib import Path
 
 import click
 
-from gpuprof_auto.outside import progress
-from gpuprof_auto.outside.cli.common import Command, say_lines
+from gpuprof_auto.outside.cli.common import Command, long_work, say_lines
 from gpuprof_auto.outside.finish.finish import finish_run
 from gpuprof_auto.outside.finish.summary import summarize
 from gpuprof_auto.rundir.layout import RunDirectory
@@ -22,6 +21,6 @@ def finish(run: Path) -> None:
     It can be repeated, and never overwrites a trace.
     """
     directory = RunDirectory(run.absolute())
-    with progress.shown():
+    with long_work():
         manifest = finish_run(directory)
     say_lines(summarize(directory, manifest))

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import click
 
-from gpuprof_auto.outside import progress
-from gpuprof_auto.outside.cli.common import Command, say
+from gpuprof_auto.outside.cli.common import Command, long_work, say
 from gpuprof_auto.outside.words import counted
 
 
@@ -29,9 +28,9 @@ def merge(paths: tuple[Path, ...], output: Path) -> None:
     A PATH is a run directory, a folder of traces or one trace, from gpuprof, SGLang, vLLM or torch.
     Give one folder per node.
     """
-    from gpuprof_auto.outside.merge.merge import merge  # loads Arrow, which --help should not wait for
+    with long_work():
+        from gpuprof_auto.outside.merge.merge import merge
 
-    with progress.shown():
         merged = merge(paths, output)
     for note in merged.notes + merged.missing:
         say(note)

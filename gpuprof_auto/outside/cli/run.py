@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 
 import click
 
-from gpuprof_auto.outside import progress
 from gpuprof_auto.outside.cli.common import (
     HELP_FLAGS,
     Command,
     environment_with,
+    long_work,
     say,
     say_lines,
     setting_options,
@@ -74,7 +74,7 @@ def _cannot_start(program: str, reason: str | None) -> NoReturn:
 def _finish(run: RunDirectory, child: Child, returncode: int) -> None:
     try:
         child.accept_signals()
-        with progress.shown():
+        with long_work():
             manifest = finish_run(run, returncode)
         say_lines(summarize(run, manifest))
     except KeyboardInterrupt:

@@ -6,21 +6,21 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from itertools import pairwise
+from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside import progress
+from gpuprof_auto.outside.readers.integer_reader import IntegerReader
 from gpuprof_auto.outside.readers.source import is_gzipped, read_blocks
 from gpuprof_auto.outside.traces.columns import Codes, Column, look_up
 
 _BATCH_ROWS = 1 << 15
-_LAST_ROWID = 2**63 - 1
+_BEFORE_ALL_ROWS = 1 - 2**63
 
 
 @contextmanager
@@ -65,56 +65,46 @@ class Database:
         return column if self._connection.execute(query, [table, column]).fetchone() else default
 
     def rows(self, table: str, *columns: str, where: str = "1") -> Iterator[list[tuple[Any, ...]]]:
-        for in_range in self._ranges(table):
-            query = f"select {', '.join(columns)} from {table} where {in_range} and {where}"
-            if rows := self._fetch(table, query):
+        for source, _ in self._batches(table):
+            if rows := self._fetch(table, f"select {', '.join(columns)} {source} and {where}"):
                 yield rows
 
     def all_rows(self, table: str, *columns: str, where: str = "1") -> list[tuple[Any, ...]]:
         return [row for batch in self.rows(table, *columns, where=where) for row in batch]
 
     def integers(self, table: str, *columns: str) -> Iterator[list[Column]]:
-        """Batches of columns, with 0 for what is no number. Each crosses into Python as one long text."""
-        careful = [f"ifnull(cast({column} as integer), 0)" for column in columns]
-        for in_range in self._ranges(table):
-            for expressions in (columns, careful):
-                lists = ", ".join(f"group_concat({expression})" for expression in expressions)
-                found = self._fetch(table, f"select count(*), {lists} from {table} where {in_range}")
-                if not found or not found[0][0]:
-                    break
-                count, *texts = found[0]
-                with suppress(pa.ArrowInvalid):
-                    batch = [_parse_integers(text or "") for text in texts]
-                    if all(len(column) == count for column in batch):  # else NULLs were skipped
-                        yield batch
-                        break
+        """Batches of columns, with 0 for what is no number."""
+        reader = IntegerReader(partial(self._fetch, table), columns)
+        return filter(None, starmap(reader.read, self._batches(table)))
 
-    def _ranges(self, table: str) -> Iterator[str]:
-        """Conditions that cut the table into batches. Row ids are sparse, so their edges are looked up."""
+    def _batches(self, table: str) -> Iterator[tuple[str, int]]:
+        """A `from ... where ...` and its number of rows. Row ids are sparse, so the edges are looked up."""
         if not self.has(table):
             return
         try:
-            total = self._connection.execute(f"select count(*) from {table}").fetchone()[0]
+            total, final = self._connection.execute(
+                f"select (select count(*) from {table}), (select max(rowid) from {table})"
+            ).fetchone()
         except sqlite3.DatabaseError:
-            yield from self._ranges_before_damage(table)
-            return
-        last = -_LAST_ROWID
+            total, final = self._rows_before_damage(table)
+        last = _BEFORE_ALL_ROWS
         for done in range(0, total, _BATCH_ROWS):
             progress.report(f"reading {table}", done, total)
-            query = f"select rowid from {table} where rowid > {last} order by rowid limit 1 offset ?"
-            edge = self._connection.execute(query, [_BATCH_ROWS - 1]).fetchone()
-            first, last = last, edge[0] if edge else _LAST_ROWID
-            yield f"rowid > {first} and rowid <= {last}"
+            first, count = last, min(total - done, _BATCH_ROWS)
+            query = (
+                f"select rowid from {table} where rowid > {first} order by rowid limit 1 offset {count - 1}"
+            )
+            last = final if done + count == total else self._connection.execute(query).fetchone()[0]
+            yield f"from {table} where rowid > {first} and rowid <= {last}", count
 
-    def _ranges_before_damage(self, table: str) -> Iterator[str]:
+    def _rows_before_damage(self, table: str) -> tuple[int, int]:
+        """Their number, and the last one's id."""
         self._report_damage(table)
-        rowids = [-_LAST_ROWID]
+        total = final = 0
         with suppress(sqlite3.DatabaseError):
             for (rowid,) in self._connection.execute(f"select rowid from {table} order by rowid"):
-                rowids.append(rowid)
-        edges = [*rowids[::_BATCH_ROWS], rowids[-1]]
-        for first, last in pairwise(edges):
-            yield f"rowid > {first} and rowid <= {last}"
+                total, final = total + 1, rowid
+        return total, final
 
     def _fetch(self, table: str, query: str) -> list[tuple[Any, ...]]:
         try:
@@ -127,10 +117,6 @@ class Database:
 
     def _report_damage(self, table: str) -> None:
         self.repairs[f"its table {table} is cut short or damaged; only part of it was read"] = 1
-
-
-def _parse_integers(text: str) -> Column:
-    return np.asarray(pc.split_pattern(pa.array([text]), ",").values.cast(pa.int64()))
 
 
 class StringTable:

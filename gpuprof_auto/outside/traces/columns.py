@@ -54,9 +54,16 @@ def _encode(column: Column) -> tuple[Column, int]:
 def look_up(
     sorted_keys: Column, wanted: Column, values: Column | None = None, default: int = NOT_FOUND
 ) -> Column:
-    """The position of each wanted key, or the value at that position."""
-    if not len(sorted_keys):
+    """The first position of each wanted key, or the value at that position."""
+    if not len(sorted_keys) or not len(wanted):
         return np.full(len(wanted), default)
+    lowest, highest = int(wanted.min()), int(wanted.max())
+    if highest - lowest < 4 * len(wanted):  # ids mostly come in runs, where a table beats a search
+        first, end = np.searchsorted(sorted_keys, lowest), np.searchsorted(sorted_keys, highest, "right")
+        found = np.arange(first, end) if values is None else values[first:end]
+        table = np.full(highest - lowest + 1, default)
+        table[sorted_keys[first:end][::-1] - lowest] = found[::-1]
+        return np.asarray(table.take(wanted - lowest))
     positions = np.searchsorted(sorted_keys, wanted).clip(max=len(sorted_keys) - 1)
     return np.where(
         sorted_keys[positions] == wanted, positions if values is None else values[positions], default

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from gpuprof_auto.outside.traces.columns import Codes, Column
+from gpuprof_auto.outside.traces.columns import Codes, Column, batches
 from gpuprof_auto.outside.traces.tracks import Tracks
 
 KERNEL, GPU_COPY, GPU_FILL = GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -98,18 +98,29 @@ class Trace:
     repairs: Counter[str] = field(default_factory=Counter)  # how many of what were mended or lost
 
     def where(self, test: Callable[[Kind], object]) -> Column:
-        return np.asarray(self.kinds.where(test)[self.events.kind])
+        return _spread(self.kinds.where(test), self.events.kind)
 
     def slices_of(self, *categories: str) -> Column:
         return self.where(lambda kind: kind.phase == SLICE and kind.category in categories)
 
     def named(self, test: Callable[[str], object]) -> Column:
-        return np.asarray(self.names.where(test)[self.events.name])
+        return _spread(self.names.where(test), self.events.name)
 
-    def time_range_ns(self, mask: Column | bool = True) -> tuple[int, int]:
-        events, limits = self.events, np.iinfo(np.int64)
-        first = events.start_ns.min(where=mask, initial=limits.max)
-        return int(first), int(events.end_ns.max(where=mask, initial=limits.min))
+    def time_range_ns(self, mask: Column | None = None) -> tuple[int, int]:
+        first_ns, last_ns = 2**63 - 1, -(2**63)
+        for batch in batches(len(self.events), 1 << 16):
+            events, among = self.events[batch], True if mask is None else mask[batch]
+            first_ns = int(events.start_ns.min(where=among, initial=first_ns))
+            last_ns = int(events.end_ns.max(where=among, initial=last_ns))
+        return first_ns, last_ns
 
     def describe_repairs(self) -> list[str]:
         return [what.format(f"{count:,}") for what, count in self.repairs.items() if count]
+
+
+def _spread(by_code: Column, codes: Column) -> Column:
+    """`by_code[codes]`, without first making a 64-bit copy of all the codes."""
+    mask = np.zeros(len(codes), bool)
+    for batch in batches(len(codes)) if by_code.any() else ():
+        mask[batch] = by_code.take(codes[batch])
+    return mask

@@ -41,7 +41,7 @@ def parse_bound(name: str, given: str | float | None) -> Bound | None:
 def resolve_window(trace: Trace, start: Bound | None, end: Bound | None) -> TimeWindow:
     """Percentages leave out the counters, which may be sampled long before anything runs."""
     is_activity = trace.where(lambda kind: kind.phase != COUNTER)
-    first_ns, last_ns = trace.time_range_ns(is_activity if is_activity.any() else True)
+    first_ns, last_ns = trace.time_range_ns(is_activity if is_activity.any() else None)
 
     def time_ns(bound: Bound | None, whole: int, unbounded: int) -> int:
         if bound is None or bound == Bound(Fraction(whole), True):

@@ -2,12 +2,14 @@
 
 import heapq
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column, batches, groups, look_up, rows_where
 from gpuprof_auto.outside.traces.model import FLOW_PHASES, NO_LINK, PYTHON_FRAME, SLICE, Events, Trace
 
+_SIFTING_ROUNDS = 4
 _NESTING_LANES = 3  # each costs a pass; further lanes hold one slice at a time
 
 
@@ -20,7 +22,9 @@ def separate_overlaps(trace: Trace) -> None:
     slices = rows_where(trace.where(lambda kind: kind.phase == SLICE) & (events.duration_ns > 0))
     for track, rows in groups(events.track[slices], slices):
         rows = _outermost_first(events, rows)
-        if _all_nest(events.start_ns[rows], events.duration_ns[rows]):
+        start_ns = events.start_ns.take(rows)
+        rows = rows[_may_cross(start_ns, start_ns + events.duration_ns.take(rows))]
+        if not len(rows):
             continue
         moved, lanes = _assign_lanes(events, rows, gives_way)
         roles = ["overlapping", *(f"overlapping {lane + 1}" for lane in range(1, lanes.max() + 1))]
@@ -30,8 +34,8 @@ def separate_overlaps(trace: Trace) -> None:
 
 
 def _outermost_first(events: Events, rows: Column) -> Column:
-    rows = rows[np.argsort(events.start_ns[rows], kind="stable")]
-    start_ns = events.start_ns[rows]
+    rows = rows.take(np.argsort(events.start_ns.take(rows), kind="stable"))
+    start_ns = events.start_ns.take(rows)
     is_tied = np.zeros(len(rows), bool)
     is_tied[1:] = start_ns[1:] == start_ns[:-1]
     is_tied[:-1] |= is_tied[1:]
@@ -40,18 +44,44 @@ def _outermost_first(events: Events, rows: Column) -> Column:
     return rows
 
 
-def _all_nest(start_ns: Column, duration_ns: Column) -> bool:
+def _may_cross(start_ns: Column, end_ns: Column) -> Column:
+    """A mask with every slice that crosses another, and few more, for the slow loop below to look at."""
+    if (end_ns[:-1] <= start_ns[1:]).all():
+        return np.zeros(len(start_ns), bool)
+    is_suspect = _ends_at_another_depth(start_ns, end_ns)
+    if not is_suspect.any():
+        return is_suspect
+    for _ in range(_SIFTING_ROUNDS):
+        rest = ~is_suspect
+        is_suspect[rest] = more = _ends_at_another_depth(start_ns[rest], end_ns[rest])
+        if not more.any():  # the rest nest, so they can only cross a suspect, by holding one of its edges
+            edges_ns = np.sort(np.concatenate([start_ns[is_suspect], end_ns[is_suspect]]))
+            return is_suspect | (
+                np.searchsorted(edges_ns, start_ns, "right") < np.searchsorted(edges_ns, end_ns)
+            )
+    return np.ones(len(start_ns), bool)
+
+
+def _ends_at_another_depth(start_ns: Column, end_ns: Column) -> Column:
     """Slices nest if, and only if, each one ends at the depth at which it began."""
-    end_ns = start_ns + duration_ns
     by_end = len(end_ns) - 1 - np.argsort(end_ns[::-1], kind="stable")  # the innermost first among equals
-    end_ns = end_ns[by_end]
+    end_ns = end_ns.take(by_end)
+    ended_before = _count_up_to(end_ns, start_ns, "right")
+    differs = np.empty(len(start_ns), bool)
     for batch in batches(len(by_end)):
         rows = by_end[batch]
-        open_before = rows - np.searchsorted(end_ns, start_ns[rows], "right")
-        open_after = np.searchsorted(start_ns, end_ns[batch]) - np.arange(1, len(rows) + 1) - batch.start
-        if (open_before != open_after).any():
-            return False
-    return True
+        open_after = _count_up_to(start_ns, end_ns[batch], "left") - np.arange(len(rows)) - batch.start - 1
+        differs[rows] = rows - ended_before.take(rows) != open_after
+    return differs
+
+
+def _count_up_to(values: Column, limits: Column, side: Literal["left", "right"]) -> Column:
+    """`searchsorted` for sorted limits, a stretch at a time to stay in the cache."""
+    counts = np.empty(len(limits), np.int32)
+    for batch in batches(len(limits), 1 << 10):
+        first, last = np.searchsorted(values, limits[batch][[0, -1]], side)
+        counts[batch] = first + np.searchsorted(values[first:last], limits[batch], side)
+    return counts
 
 
 def _assign_lanes(events: Events, rows: Column, gives_way: Column) -> tuple[Column, Column]:
