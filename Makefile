@@ -28,8 +28,10 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-logo
 
 benchmarks: engines
+	$(if $(TRACE),,$(error name a real torch trace to build the ranks from: TRACE=FILE))
 	tests/engines/loopback.sh $(BIN)/python -m benchmarks.span_cost
 	tests/engines/loopback.sh $(BIN)/python -m benchmarks.capture_pause
+	$(BIN)/python -m benchmarks.trace_tools $(TRACE)
 
 # Downloads come first, because the engines run without a network.
 engines: .venv/installed-dev $(ENGINES)
