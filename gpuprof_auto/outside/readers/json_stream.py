@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -19,9 +20,11 @@ _Event = TypeVar("_Event")
 _OPENING = re.compile(r'\A\s*\[|"traceEvents"\s*:\s*\[')
 # A guess at where one event ends and the next begins. Decoding proves it right or wrong.
 _BOUNDARY = re.compile(r'\}\s*,?\s*(?=\{\s*"(?:ph|name|cat|pid|tid|ts|dur|id|args|bp)"\s*:)')
-_CLOSING = re.compile(r'\}\s*(?=\]\s*(?:,\s*"|\}\s*\Z|\Z))')
+_EVENT_END = re.compile(_BOUNDARY.pattern + r'|\}\s*(?=\]\s*(?:,\s*"|\}\s*\Z|\Z))')
 _BETWEEN_EVENTS = re.compile(r"[\s,]*")
-_LAST_BOUNDARY_WITHIN = (1 << 11, 1 << 16)
+_MOST_GUESSES = 16
+_LOOK_AHEAD = 1 << 16
+_LAST_BOUNDARY_WITHIN = (1 << 10, _LOOK_AHEAD)
 
 
 class JsonStream(Generic[_Event]):
@@ -80,15 +83,13 @@ class JsonStream(Generic[_Event]):
 
     def _decode_one_by_one(self) -> list[_Event]:
         text, position, events = self._pending, 0, []
-        boundary = _BOUNDARY.search(text)
         while (position := _skip(_BETWEEN_EVENTS, text, position)) < len(text):
             if text[position] == "]":
                 self._is_closed, position = True, position + 1
                 break
-            if boundary and boundary.start() < position:
-                boundary = _BOUNDARY.search(text, position)
-            guess = boundary or (None if self._has_more else _CLOSING.search(text, position))
-            found, end = self._decode_next(text, position, guess.start() + 1 if guess else None)
+            if self._has_more and len(text) - position < _LOOK_AHEAD:
+                break
+            found, end = self._decode_next(text, position)
             if end is None:
                 break
             events += found or []
@@ -97,10 +98,9 @@ class JsonStream(Generic[_Event]):
         self._pending = text[position:]
         return events
 
-    def _decode_next(
-        self, text: str, start: int, guessed_end: int | None
-    ) -> tuple[list[_Event] | None, int | None]:
+    def _decode_next(self, text: str, start: int) -> tuple[list[_Event] | None, int | None]:
         """The event, if it can be saved, and its end, if the text reaches that far."""
+        guessed_end = _guess_end(text, start)
         if guessed_end and (found := self._decode_mending(text[start:guessed_end])):
             return found, guessed_end
         try:
@@ -120,6 +120,17 @@ class JsonStream(Generic[_Event]):
                     self._repairs[repair] += 1
                 return events
         return None
+
+
+def _guess_end(text: str, start: int) -> int | None:
+    """Of an event that may be damaged: the first likely place at which its braces balance."""
+    first = None
+    for match in islice(_EVENT_END.finditer(text, start), _MOST_GUESSES):
+        end = match.start() + 1
+        if text.count("{", start, end) == text.count("}", start, end):
+            return end
+        first = first or end
+    return first
 
 
 def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:

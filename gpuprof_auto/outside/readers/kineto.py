@@ -108,9 +108,9 @@ class _Reader:
 
     def add(self, batch: list[_Event]) -> None:
         count = len(batch)
-        styles = np.fromiter(map(self._styles.__getitem__, map(_style_of, batch)), np.int32, count)
+        styles = np.array(self._find_styles(batch), np.int32)
         self._kind_and_track += map(self._describe, self._styles.all[len(self._kind_and_track) :])
-        kind, track = np.array(self._kind_and_track, np.int32)[styles].T
+        kind, track = np.array(self._kind_and_track, np.int32).T.take(styles, axis=1)
         start_us = np.array([event.ts for event in batch])
         duration_us = np.array([event.dur for event in batch])
         is_timed = (abs(start_us) < _LARGEST_TIME_US) & (abs(duration_us) < _LARGEST_TIME_US // 2)
@@ -155,6 +155,18 @@ class _Reader:
         links = look_up(found.codes, trace.events.args[may_have], found.values, model.NO_LINK)
         trace.events.link[may_have] = np.where(links == 0, model.NO_LINK, links)  # Kineto's 0 means none
         return trace
+
+    def _find_styles(self, batch: list[_Event]) -> list[int]:
+        """Slices come in long runs of one style, and comparing is cheaper than hashing."""
+        styles, style, run = [], 0, None
+        for event in batch:
+            is_plain = event.ph == "X" and not event.cname
+            if not (
+                is_plain and run and event.cat == run.cat and event.tid == run.tid and event.pid == run.pid
+            ):
+                style, run = self._styles[_style_of(event)], event if is_plain else None
+            styles.append(style)
+        return styles
 
     def _describe(self, style: tuple[Any, ...]) -> tuple[int, int]:
         phase, category, pid, tid, *extras = style

@@ -14,7 +14,7 @@ from gpuprof_auto.outside import progress
 MAX_EXPANDED_BYTES = 16 << 30
 MAX_EXPANSION = 500  # real traces expand 10 to 30 times
 _FREE_EXPANSION_BYTES = 64 << 20
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 18
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
