@@ -20,7 +20,7 @@ _Event = TypeVar("_Event")
 _OPENING = re.compile(r'\A\s*\[|"traceEvents"\s*:\s*\[')
 # A guess at where one event ends and the next begins. Decoding proves it right or wrong.
 _BOUNDARY = re.compile(r'\}\s*,?\s*(?=\{\s*"(?:ph|name|cat|pid|tid|ts|dur|id|args|bp)"\s*:)')
-_EVENT_END = re.compile(_BOUNDARY.pattern + r'|\}\s*(?=\]\s*(?:,\s*"|\}\s*\Z|\Z))')
+_EVENT_END = re.compile(_BOUNDARY.pattern + r'|\}[\s,]*(?=\]\s*(?:,\s*"|\}\s*\Z|\Z))')
 _BETWEEN_EVENTS = re.compile(r"[\s,]*")
 _MOST_GUESSES = 16
 _LOOK_AHEAD = 1 << 16
