@@ -6,6 +6,8 @@ JOBS ?= 2
 
 BIN := .venv/bin
 ENGINES := $(patsubst tests/engines/pins/%.txt,.venvs/%/installed,$(wildcard tests/engines/pins/*.txt))
+# Without micromamba, the tests use the nsys on PATH, or skip.
+NSYS := $(if $(shell command -v micromamba),.venvs/nsys/installed)
 
 .PHONY: demo test test-engines test-gpu lint engines benchmarks
 
@@ -34,7 +36,7 @@ benchmarks: engines
 	$(BIN)/python -m benchmarks.trace_tools $(TRACE)
 
 # Downloads come first, because the engines run without a network.
-engines: .venv/installed-dev $(ENGINES)
+engines: .venv/installed-dev $(ENGINES) $(NSYS)
 	$(BIN)/python -m tests.engines.downloads
 
 .venv/installed-%: pyproject.toml
@@ -43,9 +45,14 @@ engines: .venv/installed-dev $(ENGINES)
 	$(BIN)/pip install -q -e '.[$*]'
 	touch $@
 
+# conda-forge has nsys only inside Nsight Compute.
+.venvs/nsys/installed:
+	micromamba create -qy -p $(abspath $(@D)) -c conda-forge --no-deps nsight-compute
+	touch $@
+
 .venvs/%/installed: tests/engines/pins/%.txt pyproject.toml
 	$(ENGINE_PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q '$(TORCH)'
-	$(@D)/bin/pip install -q --no-deps -r $<
-	$(@D)/bin/pip install -q --no-warn-conflicts -e .
+	$(@D)/bin/pip install -q --no-compile '$(TORCH)'
+	$(@D)/bin/pip install -q --no-compile --no-deps -r $<
+	$(@D)/bin/pip install -q --no-compile --no-warn-conflicts -e .
 	touch $@

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.support", "tests.engines.sglang")
+pytest.register_assert_rewrite("tests.support", "tests.engines.servers")
 
 from tests.support.models import save_tiny_llama  # noqa: E402
 from tests.support.nvtx import NvtxListener  # noqa: E402

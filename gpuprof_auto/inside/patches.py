@@ -20,14 +20,15 @@ class Patch:
         factory: Any = self._build  # wrapt takes any factory, though its types ask for a proxy
         self.wrapper = wrapt.wrap_object(self._owner, self._name, factory, (decorate,))
 
-    def undo(self) -> None:
-        """Does nothing if someone has since wrapped our wrapper: taking it out would take out theirs."""
+    def undo(self) -> bool:
+        """Declines if someone has since wrapped our wrapper: taking it out would take out theirs."""
         if inspect.getattr_static(self._owner, self._name, None) is not self.wrapper:
-            return
+            return False
         if self._is_inherited:
             delattr(self._owner, self._name)
         else:
             setattr(self._owner, self._name, self._original)
+        return True
 
     def _build(self, original: Any, decorate: Callable[[Function], Function]) -> Any:
         if self._is_inherited and isinstance(self._owner, type) and _is_ordinary_function(original):

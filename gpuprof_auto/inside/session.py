@@ -10,12 +10,14 @@ from gpuprof_auto.inside import torch_api
 from gpuprof_auto.inside.capture.other_profilers import watch_other_profilers
 from gpuprof_auto.inside.guard import Fuse, say
 from gpuprof_auto.inside.journal import journal
-from gpuprof_auto.inside.probes import tables
 from gpuprof_auto.inside.probes.attach import AttachedTable
 from gpuprof_auto.inside.probes.main_script import MainScriptWatcher
+from gpuprof_auto.inside.probes.plug_ins import plug_in_tables
+from gpuprof_auto.inside.spans.layers import layers
 from gpuprof_auto.inside.steps.root_module import RootModuleSteps
 from gpuprof_auto.inside.steps.stepper import stepper
 from gpuprof_auto.rundir.layout import RunDirectory, create_dated_run, default_parent, timestamp
+from gpuprof_auto.settings.engine_tables import built_in_tables
 from gpuprof_auto.settings.options import Settings, load_settings
 from gpuprof_auto.settings.probe_table import ProbeTable
 
@@ -58,15 +60,18 @@ def _start(settings: Settings, undo: ExitStack) -> None:
     journal.point_at(_run_directory(settings))
     stepper.configure(settings)
     undo.callback(lambda: stepper.capturer.close())
-    own = tables.user_tables(settings)
-    plug_ins = tables.plug_in_tables()
+    layers.configure(settings)
+    own = settings.user_tables()
+    plug_ins = plug_in_tables()
     # Before any probe wraps a method that it inherits from Module.
     if not any(map(_packages_with_steps, own)):
         _find_steps_by_root_module(plug_ins, undo)
+    undo.callback(layers.configure, Settings())
+    _once_torch_is_imported(lambda _: layers.attach(only_if_gated=True), undo)
     if settings.windows:
         _once_torch_is_imported(lambda _: _stand_aside_for_other_profilers(undo), undo)
     own_attached = []
-    for table in tables.built_in_tables() + plug_ins + own:
+    for table in built_in_tables() + plug_ins + own:
         attached = AttachedTable(table, settings.nvtx)
         undo.callback(attached.detach)
         attached.watch_imports()

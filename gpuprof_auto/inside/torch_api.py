@@ -1,4 +1,4 @@
-"""Every private torch name that we use, bound once the program itself has imported torch."""
+"""The private names of torch's profiler and compiler, bound once the program itself has imported torch."""
 
 import sys
 from collections.abc import Callable
@@ -42,27 +42,16 @@ def keep_dynamo_out_of(code: CodeType) -> None:
     when_imported("torch._dynamo.eval_frame", lambda module: module.skip_code(code), "torch.compile support")
 
 
-def accelerator() -> str | None:
-    """The device type in use. Asking never initialises one."""
-    return "cuda" if torch is not None and torch.cuda.is_initialized() else None
+def is_compiling_or_in_backward() -> bool:
+    return bool(torch.compiler.is_compiling() or torch._C._current_graph_task_id() != -1)
 
 
-def synchronize() -> None:
-    if device := accelerator():
-        getattr(torch, device).synchronize()
+def is_cuda_memory_history_on() -> bool:
+    return bool(getattr(torch._C, "_cuda_isHistoryEnabled", bool)())
 
 
-def is_real_execution() -> bool:
-    """False while torch builds a graph or runs a backward pass.
-
-    A device sync would void a CUDA graph capture, and autograd puts back the profiler state that
-    it found, so no profiler may start or stop there.
-    """
-    if torch is None:
-        return True
-    if torch.compiler.is_compiling() or torch._C._current_graph_task_id() != -1:
-        return False
-    return not (accelerator() == "cuda" and torch.cuda.is_current_stream_capturing())
+def set_profiler_flag(enabled: bool) -> None:
+    profiler._is_profiler_enabled = enabled
 
 
 def set_thread_recording(enabled: bool) -> None:
@@ -78,7 +67,7 @@ def end_record_function(span: Any) -> None:
 def disown_profiler() -> None:
     """In a forked child, silence the parent's profiler without touching its threads or devices."""
     set_thread_recording(False)
-    profiler._is_profiler_enabled = False
+    set_profiler_flag(False)
 
 
 MODULE_CALL_NAME = "_wrapped_call_impl"  # the function behind Module.__call__
@@ -114,10 +103,10 @@ class LowLevelProfiler:
     def start(self) -> None:
         torch.autograd._prepare_profiler(self._config, self._activities)
         torch.autograd._enable_profiler(self._config, self._activities, self._scopes)
-        profiler._is_profiler_enabled = True
+        set_profiler_flag(True)
 
     def stop(self, path: Path | None) -> None:
-        profiler._is_profiler_enabled = False
+        set_profiler_flag(False)
         result = torch.autograd._disable_profiler()
         if path is not None:
             result.save(str(path))

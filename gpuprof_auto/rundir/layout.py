@@ -11,6 +11,25 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
+class Piece:
+    """What the back ends write for one stretch of a capture."""
+
+    stem: Path
+
+    @property
+    def trace(self) -> Path:
+        return self.stem.with_suffix(".json")
+
+    @property
+    def snapshot(self) -> Path:
+        return self.stem.with_suffix(".pickle")
+
+    @property
+    def ascend_folder(self) -> Path:
+        return self.stem.with_suffix(".ascend")
+
+
+@dataclass(frozen=True)
 class ProcessFolder:
     """All that one process writes. No two processes share a file."""
 
@@ -35,8 +54,8 @@ class ProcessFolder:
         host, _, pid = self.path.name.partition("-")[2].rpartition("-")
         return int(pid) if host == socket.gethostname() else None
 
-    def piece(self, name: str) -> Path:
-        return self.path / name
+    def piece(self, number: int) -> Piece:
+        return Piece(self.path / f"piece-{number}")
 
 
 @dataclass(frozen=True)
@@ -50,6 +69,19 @@ class RunDirectory:
     @property
     def processes(self) -> Path:
         return self.path / "processes"
+
+    @property
+    def rpd_database(self) -> Path:
+        return self.path / "trace.rpd"
+
+    @property
+    def nsys_stem(self) -> Path:
+        """Of nsys[.N].nsys-rep and nsys[.N].sqlite."""
+        return self.path / "nsys"
+
+    @property
+    def nsys_log(self) -> Path:
+        return self.processes / "nsys.log"
 
     @property
     def bootstrap_marker(self) -> Path:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 STAGE_SUFFIXES = {"prefill": "EXTEND", "decode": "DECODE", "mixed": "MIXED"}
+TRACE_SUFFIX = ".trace.json.gz"
+NSYS_CAPTURE_RANGE = "gpuprof.capture"
 
 
 @dataclass(frozen=True)
@@ -30,5 +32,10 @@ def merged_name(prefix: str | None, capture_id: str, stage: str) -> str:
     return _name("merged", prefix, capture_id, STAGE_SUFFIXES.get(stage))
 
 
+def snapshot_name(trace: str, number: int) -> str:
+    """Of the memory snapshot of a capture's first piece, and of any later one."""
+    return f"{trace.removesuffix(TRACE_SUFFIX)}-memory{f'.{number}' * (number > 1)}.pickle"
+
+
 def _name(*parts: str | None) -> str:
-    return "-".join(filter(None, parts)) + ".trace.json.gz"
+    return "-".join(filter(None, parts)) + TRACE_SUFFIX

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass
 
 from gpuprof_auto.rundir.names import Rank
 
+Details = dict[str, str | int | bool]
+
 
 @dataclass(frozen=True)
 class StepRecord:
@@ -73,16 +75,34 @@ class CaptureStarted:
 @dataclass(frozen=True)
 class PieceWritten:
     capture: str
-    file: str
+    number: int
     steps: tuple[StepRecord, ...]
     pause_ns: int
     activities: tuple[str, ...]  # those really recorded
+    began_ns: int  # on CLOCK_MONOTONIC, as RPD's rows are
+    ended_ns: int
 
 
 @dataclass(frozen=True)
 class CaptureEnded:
     key: str
     shortfall: str | None  # why it holds fewer steps than asked for
+
+
+@dataclass(frozen=True)
+class PhaseBegan:
+    number: int
+    name: str
+    unix_time_ns: int
+    free_bytes: int | None  # of the device, once the process uses one
+    details: Details
+
+
+@dataclass(frozen=True)
+class PhaseEnded:
+    number: int
+    duration_ns: int
+    free_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -102,6 +122,8 @@ Record = (
     | CaptureStarted
     | PieceWritten
     | CaptureEnded
+    | PhaseBegan
+    | PhaseEnded
     | WindowsClosed
 )
 

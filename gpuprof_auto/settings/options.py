@@ -8,6 +8,12 @@ from typing import Any
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.settings import values
+from gpuprof_auto.settings.activities import (
+    ACTIVITIES,
+    activities_under_nsys,
+    is_under_nsys,
+    parse_activities,
+)
 from gpuprof_auto.settings.probe_table import (
     NVTX_GROUPS,
     Probe,
@@ -18,7 +24,7 @@ from gpuprof_auto.settings.probe_table import (
 )
 from gpuprof_auto.settings.windows import Window, parse_windows
 
-ACTIVITIES = ("CPU", "GPU")
+_DEFAULT_LAYERS = 4  # model.layers.3.self_attn
 
 
 @dataclass(frozen=True)
@@ -37,8 +43,16 @@ class Settings:
     spans: tuple[Probe, ...] = ()
     step_functions: tuple[Probe, ...] = ()
     probe_table: ProbeTable | None = None
+    layers: int = 0
     max_disk_bytes: int = 10**10
+    nsys: bool = False  # asked for, or found to be so already
+    memory_saver: bool = False
     disable: bool = False
+
+    def user_tables(self) -> list[ProbeTable]:
+        # Step functions first: a --span of the same function is then already there.
+        from_flags = ProbeTable(self.step_functions + self.spans)
+        return [table for table in (from_flags, self.probe_table) if table and table.probes]
 
 
 @dataclass(frozen=True)
@@ -75,7 +89,7 @@ OPTIONS = (
            "The run directory. Default: a new folder under ./gpuprof-runs."),
     Option("windows", "GPUPROF_CAPTURE", parse_windows, ("--capture",), "WINDOWS",
            "What to capture: STAGE:STEPS[:KEY=VALUE]..., such as prefill:2,decode:5.", repeatable=True),
-    Option("activities", "GPUPROF_ACTIVITIES", lambda text: values.parse_choices(text, ACTIVITIES),
+    Option("activities", "GPUPROF_ACTIVITIES", parse_activities,
            ("--activities",), "LIST", f"What to record, of {', '.join(ACTIVITIES)}. Default: CPU,GPU."),
     Option("light", "GPUPROF_LIGHT", values.parse_bool, ("--light",),
            help="Capture spans and kernels, without operators."),
@@ -98,8 +112,13 @@ OPTIONS = (
            "MODULE:NAME[=STAGE]", "A call that is one step of your own loop.", repeatable=True),
     Option("probe_table", "GPUPROF_PROBES", lambda text: read_table(_parse_path(text)), ("--probes",), "FILE",
            "A TOML probe table."),
+    Option("layers", "GPUPROF_LAYERS", values.parse_depth, ("--layers",), "DEPTH",
+           "Spans for submodules whose path has up to this many parts; model.layers.3.mlp has 4."),
     Option("max_disk_bytes", "GPUPROF_MAX_DISK", values.parse_size, ("--max-disk",), "SIZE",
            "Start no capture once the run directory is this large. Default: 10GB."),
+    Option("nsys", "GPUPROF_NSYS", values.parse_bool, ("--nsys",), help="Launch under Nsight Systems."),
+    Option("memory_saver", "GPUPROF_MEMORY_SAVER", values.parse_bool, ("--memory-saver",),
+           help="Preload torch-memory-saver."),
     Option("disable", "GPUPROF_DISABLE", values.parse_bool),
 )
 # fmt: on
@@ -121,6 +140,12 @@ def load_settings(environ: Mapping[str, str]) -> Settings:
             if variable in environ:
                 chosen[option.field] = parse_setting(variable, environ[variable], option.parse)
                 break
+    if chosen.get("nsys") or is_under_nsys(environ):
+        chosen["activities"] = activities_under_nsys(chosen.get("activities"), bool(chosen.get("nsys")))
+        chosen["nsys"] = True
+        chosen.setdefault("nvtx", frozenset(NVTX_GROUPS) - {"layers"})
+    if "layers" in values.split_list(environ.get("GPUPROF_NVTX", "").lower()):
+        chosen.setdefault("layers", _DEFAULT_LAYERS)
     if "nvtx" not in chosen:
         chosen["nvtx"] = frozenset(
             group for group, gate in _SGLANG_NVTX_GATES.items() if _is_on(gate, environ)

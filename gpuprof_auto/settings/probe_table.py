@@ -41,6 +41,8 @@ class Probe:
     span: bool = True
     label: Location | None = None
     returns_context: bool = False
+    phase: bool = False
+    details: Location | None = None
     step: str | None = None
     describe: Location | None = None
     before: Location | None = None
@@ -195,6 +197,8 @@ _PROBE_KEYS: dict[str, Callable[[Any], Any]] = {
     "span": _flag,
     "label": _location,
     "returns_context": _flag,
+    "phase": _flag,
+    "details": _location,
     "step": _one_of(*STAGES, INFERRED_STAGE),
     "describe": _location,
     "before": _location,

@@ -55,3 +55,9 @@ def parse_name_part(text: str) -> str:
     if not re.fullmatch(r"\w[\w.+-]{0,63}", text.strip(), re.ASCII):
         raise InputError("it goes into file names: expected up to 64 of A-Z, a-z, 0-9 and _ . + -")
     return text.strip()
+
+
+def parse_depth(text: str) -> int:
+    if not re.fullmatch(r"\d{1,3}", text.strip()):
+        raise InputError("expected a whole number, such as 3 for model.layers.0")
+    return int(text)

@@ -21,12 +21,17 @@ SGLANG_VERSIONS = [
     "0.5.23",
     "1.0.1",
 ]
-TRANSFORMERS_VERSIONS = ["4.57.6", "5.0.0", "5.5.0", "5.27.1"]
-WHEELS = [("sglang", v) for v in SGLANG_VERSIONS] + [("transformers", v) for v in TRANSFORMERS_VERSIONS]
+VERSIONS = {
+    "sglang": SGLANG_VERSIONS,
+    "torch-memory-saver": ["0.0.6", "0.0.10"],
+    "transformers": ["4.57.6", "5.0.0", "5.5.0", "5.27.1"],
+    "vllm": ["0.10.2", "0.20.2", "0.35.0"],
+}
+WHEELS = [(name, version) for name, versions in VERSIONS.items() for version in versions]
 
 
 def wheel(name, version):
-    return next((ENVIRONMENTS / "wheels").glob(f"{name}-{version}-*.whl"), None)
+    return next((ENVIRONMENTS / "wheels").glob(f"{name.replace('-', '_')}-{version}-*.whl"), None)
 
 
 def main():

@@ -7,7 +7,8 @@ import zipfile
 import pytest
 
 from gpuprof_auto.inside.engines import sglang
-from gpuprof_auto.inside.probes.tables import built_in_tables
+from gpuprof_auto.outside.doctor.sources import Sources
+from gpuprof_auto.settings.engine_tables import built_in_tables
 from tests.engines.downloads import SGLANG_VERSIONS, WHEELS, wheel
 
 pytestmark = pytest.mark.engines
@@ -16,39 +17,20 @@ TABLES = {table.engine: table for table in built_in_tables()}
 
 
 @functools.cache
-def module_body(engine, version, module):
-    with zipfile.ZipFile(wheel(engine, version)) as archive:
-        stem = module.replace(".", "/")
-        name = next(
-            (name for name in (f"{stem}.py", f"{stem}/__init__.py") if name in archive.NameToInfo), None
-        )
-        return ast.parse(archive.read(name)).body if name else []
-
-
-def binds(node, name):
-    if isinstance(node, ast.ImportFrom):
-        return any((alias.asname or alias.name) == name for alias in node.names)
-    if isinstance(node, ast.Assign):
-        return any(getattr(target, "id", None) == name for target in node.targets)
-    return getattr(node, "name", None) == name
+def sources(engine, version):
+    archive = zipfile.ZipFile(wheel(engine, version))
+    return Sources(lambda name: archive.read(name) if name in archive.NameToInfo else None)
 
 
 def resolves(engine, version, location):
-    body = module_body(engine, version, location.module)
-    # Classes get __call__ from torch's Module, which is not in the wheel.
-    for name in location.attribute.removesuffix(".__call__").split("."):
-        node = next((node for node in body if binds(node, name)), None)
-        if node is None:
-            return False
-        body = getattr(node, "body", [])
-    return True
+    return sources(engine, version).defines(location)
 
 
 @pytest.mark.parametrize(("engine", "version"), WHEELS)
 def test_every_probe_that_the_version_should_have_resolves(engine, version):
     expected = [probe for probe in TABLES[engine].probes if probe.expected_in(version)]
     assert [p.name for p in expected if not any(resolves(engine, version, at) for at in p.at)] == []
-    assert any(probe.describe for probe in expected)
+    assert any(probe.describe or probe.phase for probe in expected)
 
 
 def test_every_forward_mode_of_sglang_is_known():
@@ -58,7 +40,7 @@ def test_every_forward_mode_of_sglang_is_known():
         member.targets[0].id
         for version in SGLANG_VERSIONS
         for home in homes
-        for node in module_body("sglang", version, f"sglang.srt.{home}")
+        for node in sources("sglang", version).statements(f"sglang.srt.{home}")
         if isinstance(node, ast.ClassDef) and node.name == "ForwardMode"
         for member in node.body
         if isinstance(member, ast.Assign)

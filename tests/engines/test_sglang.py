@@ -72,6 +72,11 @@ def test_server_gives_the_same_tokens_and_exactly_the_steps_asked_for(
     assert Counter(capture["status"] for capture in manifest["captures"]) == {"complete": 22 * len(ranks)}
     assert f"sglang {version}: " in server.log.read_text()
     assert sglang.ADMIN_KEY not in json.dumps(manifest)
+    for number in range(len(ranks)):
+        phases = [phase["name"] for phase in manifest["phases"] if phase["rank"] == number]
+        assert phases[:3] == ["startup.init_distributed", "startup.load_weights", "startup.memory_pool"]
+    assert ("startup.warm_up", None) in [(phase["name"], phase["rank"]) for phase in manifest["phases"]]
+    assert len(manifest["merges"]) == 22 * (len(ranks) > 1)
     numbers = steps_of(run)
     for rank in ranks:
         assert run.trace(f"id-{rank}-EXTEND").steps == [
@@ -86,7 +91,7 @@ def test_server_gives_the_same_tokens_and_exactly_the_steps_asked_for(
             assert counts[name] == 5, name
         if "--pp-size=2" not in flags:
             assert [counts[name] for name in [*STAGE_COLORS, "model_runner.sample"]] == [5] * 6
-        assert "aten::embedding" in decode.names("cpu_op")
+        assert "aten::linear" in decode.names("cpu_op")
         for repeat in range(2, 22):
             assert run.trace(f"id_{repeat}-{rank}-DECODE").steps == ["step[DECODE bs=1]"] * 2
             first_rank = numbers[f"id_{repeat}-{ranks[0]}-DECODE.trace.json.gz"]
@@ -117,13 +122,14 @@ def test_offline_engine_keeps_a_capture_that_is_open_at_shutdown(version, projec
     command, variables = ("python", "main.py", SMOL_MODEL), sglang.environment(version)
     bare = project.run(*command, **variables)
     variables |= nvtx_listener.variables | {"SGLANG_ENABLE_NVTX_SCHEDULER": "1"}
-    run = project.profile("--capture prefill:2,decode:50", *command, **variables)
+    run = project.profile("--capture prefill:2,decode:50 --layers 5", *command, **variables)
 
     replies = [[line for line in r.stdout.splitlines() if line.startswith("REPLY")] for r in (bare, run)]
     assert replies[0] == replies[1] and "Paris" in replies[0][0]
     (worker,) = run.manifest["ranks"]
     assert run.trace("*-EXTEND").steps == ["step[EXTEND bs=1 toks=5]", "step[EXTEND bs=1 toks=6]"]
     assert run.trace("*-DECODE").steps == ["step[DECODE bs=1]"] * worker["steps"]["decode"]
+    assert sum(name.endswith("layers.29.self_attn") for name in run.trace("*-EXTEND").spans) == 2
     assert f"decode:50 fell short: the run ended after {worker['steps']['decode']} decode steps" in run.stderr
 
     ranges = [found for found in nvtx_listener.ranges() if found.name in STAGE_COLORS]

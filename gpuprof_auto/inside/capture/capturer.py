@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec
 
-from gpuprof_auto.inside import torch_api
+from gpuprof_auto.inside import accelerator, torch_api
 from gpuprof_auto.inside.capture import wakeups
+from gpuprof_auto.inside.capture.backends.backend import Unavailable
 from gpuprof_auto.inside.capture.pieces import PieceWriter
 from gpuprof_auto.inside.capture.trigger import Action, Capture, EndCapture, StartPiece, StopPiece, Trigger
 from gpuprof_auto.inside.guard import Fuse, describe_error, note, warn
@@ -102,7 +103,7 @@ class Capturer:
 
     @_exclusive
     def suspend(self) -> None:
-        if self._owner == threading.get_ident() and torch_api.is_real_execution():
+        if self._owner == threading.get_ident() and accelerator.is_real_execution():
             self._suspend()
 
     @_exclusive
@@ -158,7 +159,7 @@ class Capturer:
     def _tick(self) -> None:
         if self._owner != threading.get_ident() or self._in_step:
             return
-        if torch_api.dynamo_frame_hook() or not torch_api.is_real_execution():
+        if torch_api.dynamo_frame_hook() or not accelerator.is_real_execution():
             return
         if self._other_profiler or self._taken_over:
             self._suspend()
@@ -193,7 +194,7 @@ class Capturer:
                     self._carry_out(action)
             except Exception as error:
                 failed = action.capture
-                self._fail(failed, describe_error(error))
+                self._fail(failed, str(error) if isinstance(error, Unavailable) else describe_error(error))
         if actions:
             self._pieces.clear_marker()
 

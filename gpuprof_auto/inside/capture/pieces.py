@@ -3,7 +3,8 @@
 import time
 from contextlib import suppress
 
-from gpuprof_auto.inside.capture.torch_recording import TorchRecording
+from gpuprof_auto.inside.capture.backends.backend import Backend
+from gpuprof_auto.inside.capture.backends.choose import choose_backends
 from gpuprof_auto.inside.capture.trigger import Capture, EndCapture, StartPiece, StopPiece
 from gpuprof_auto.inside.guard import note
 from gpuprof_auto.inside.journal import journal
@@ -14,29 +15,38 @@ from gpuprof_auto.settings.options import Settings
 class PieceWriter:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._start_pause_ns = 0
-        self._written = 0
-        self.recording: TorchRecording | None = None
+        self._began_ns = self._start_pause_ns = self._number = 0
+        self.recording: Backend | None = None
 
     def start(self, action: StartPiece) -> None:
-        began_ns = time.perf_counter_ns()
+        self._began_ns = time.monotonic_ns()
         if action.is_first:
             journal.append(self._describe(action.capture))
-        recording = TorchRecording(self._settings)
+        self._number += 1
+        recording = choose_backends(self._settings, journal.folder().piece(self._number))
         journal.folder().recording_marker.touch()
         recording.start()
         self.recording = recording
-        self._start_pause_ns = time.perf_counter_ns() - began_ns
+        self._start_pause_ns = time.monotonic_ns() - self._began_ns
 
     def stop(self, action: StopPiece) -> None:
-        began_ns = time.perf_counter_ns()
+        stopping_ns = time.monotonic_ns()
         recording, self.recording = self.recording, None
         assert recording is not None
-        self._written += 1
-        name = f"piece-{self._written}.json"
-        recording.stop(journal.folder().piece(name))
-        pause_ns = self._start_pause_ns + time.perf_counter_ns() - began_ns
-        journal.append(PieceWritten(action.capture.key, name, action.steps, pause_ns, recording.activities))
+        recording.stop(keep=True)
+        ended_ns = time.monotonic_ns()
+        pause_ns = self._start_pause_ns + ended_ns - stopping_ns
+        journal.append(
+            PieceWritten(
+                action.capture.key,
+                self._number,
+                action.steps,
+                pause_ns,
+                recording.activities,
+                self._began_ns,
+                ended_ns,
+            )
+        )
 
     def end(self, action: EndCapture) -> None:
         note(CaptureEnded(action.capture.key, action.shortfall))
@@ -44,7 +54,7 @@ class PieceWriter:
     def drop(self) -> None:
         recording, self.recording = self.recording, None
         if recording is not None:
-            recording.stop(None)
+            recording.stop(keep=False)
 
     def clear_marker(self) -> None:
         if self.recording is None:

@@ -5,6 +5,7 @@ from typing import Any
 from gpuprof_auto.inside.engines.sglang_rank import read_rank
 from gpuprof_auto.inside.engines.sglang_warmup import UNREAL_REQUEST_IDS
 from gpuprof_auto.inside.guard import warn
+from gpuprof_auto.inside.spans.layers import layers
 from gpuprof_auto.inside.steps.step import Step
 from gpuprof_auto.inside.steps.stepper import stepper
 
@@ -58,6 +59,10 @@ def _describe(mode: str, requests: list[Any], extend_tokens: Any) -> Step:
         not str(request.rid).startswith(UNREAL_REQUEST_IDS) for request in requests
     )
     return Step(stage, len(requests), tokens, mode, is_real, engine_reports_idle=True)
+
+
+def name_layers(result: None, runner: Any, *args: Any, **kwargs: Any) -> None:
+    layers.add_model(runner.model)
 
 
 def operation_name(debug_name: str, **kwargs: Any) -> str:

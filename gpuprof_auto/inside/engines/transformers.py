@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.spans.layers import layers
 from gpuprof_auto.inside.spans.wrappers import Function, wrap_call
 from gpuprof_auto.inside.steps.root_module import engine_loop
 from gpuprof_auto.inside.steps.scope import StepScope
@@ -32,6 +33,7 @@ _compiled_step_fuse = Fuse("probe generate compiled step")
 
 @contextmanager
 def generating(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+    layers.add_model(model)
     outer = _thread.generation
     _thread.generation = _Generation(model, is_draft=outer is not None and outer.model is not model)
     try:
@@ -83,6 +85,7 @@ def notice_idle(has_batch: bool, *args: Any, **kwargs: Any) -> None:
 
 
 def describe_batch(manager: Any, *args: Any, **kwargs: Any) -> Step:
+    layers.add_model(manager.model)
     requests = [_describe_request(entry) for entry in _batch_entries(manager.batch_processor)]
     kinds = {is_prefill for is_prefill, _ in requests}
     stage = "mixed" if len(kinds) > 1 else "prefill" if True in kinds else "decode"

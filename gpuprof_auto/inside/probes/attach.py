@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-import importlib_metadata
 import wrapt
 
 from gpuprof_auto.inside.guard import describe_error, note, warn
@@ -13,6 +12,7 @@ from gpuprof_auto.inside.patches import Patch
 from gpuprof_auto.inside.probes.scopes import Instrumentation
 from gpuprof_auto.inside.torch_api import when_imported
 from gpuprof_auto.rundir.records import EngineFound, ProbeAttached, ProbeMissing
+from gpuprof_auto.settings.engine_tables import installed_version
 from gpuprof_auto.settings.probe_table import Location, Probe, ProbeTable
 
 MAIN = "__main__"
@@ -80,8 +80,7 @@ class AttachedTable:
                 self.attach(probe, at, module)
 
     def _meet_engine(self, engine: str) -> None:
-        found = (d for name in self.table.distributions for d in importlib_metadata.distributions(name=name))
-        self._version = next((distribution.version for distribution in found), None)
+        self._version = installed_version(self.table)
         note(EngineFound(engine, self._version))
         for probe, at in self.targets:
             if _is_surely_absent(at.module):  # its import hook will never fire

@@ -9,6 +9,7 @@ from typing import Any
 
 from gpuprof_auto.inside import torch_api
 from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.probes.phases import PhaseScope
 from gpuprof_auto.inside.spans.span import OpenSpan, Span
 from gpuprof_auto.inside.spans.wrappers import Args, Function, Kwargs, Scope, SpanScope, wrap, wrap_call
 from gpuprof_auto.inside.steps.scope import StepScope
@@ -28,6 +29,10 @@ class Instrumentation:
         if probe.step or probe.describe:
             emitted = functools.partial(_engine_emits, probe.step_emitted_if, probe.step_nvtx_emitted_if)
             self._scopes.append(StepScope(engine or probe.name, self._describe, self._fuse, span, emitted))
+        elif span and probe.phase:
+            self._scopes.append(
+                PhaseScope(span, self._hook(probe.details) if probe.details else None, self._fuse)
+            )
         elif span and probe.label:
             self._scopes.append(_LabelledSpan(span, self._hook(probe.label)))
         elif span:

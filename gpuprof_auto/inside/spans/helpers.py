@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from gpuprof_auto.inside import torch_api
 from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.spans import markers
 from gpuprof_auto.inside.spans.span import OpenSpan, Span
 from gpuprof_auto.inside.spans.wrappers import SpanScope, wrap, wrap_descriptor
 from gpuprof_auto.settings.options import Settings, load_settings
@@ -74,7 +75,10 @@ def forward_nvtx_range(
 def _range(name: str, color: _Color, nvtx: bool) -> AbstractContextManager[None]:
     if torch_api.is_dynamo_tracing() or _DISABLED:
         return _NO_SPAN
-    if not (nvtx or torch_api.profiler._is_profiler_enabled) or torch_api.dynamo_frame_hook():
+    if (
+        not (nvtx or torch_api.profiler._is_profiler_enabled or markers.is_sending)
+        or torch_api.dynamo_frame_hook()
+    ):
         return _NO_SPAN
     return _Range(Span(name, color, nvtx))
 

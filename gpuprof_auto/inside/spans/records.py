@@ -13,10 +13,7 @@ _alarm: Callable[[], object] = bool
 
 
 def open_record(name: str) -> object:
-    global _until_alarm
-    _until_alarm -= 1
-    if not _until_alarm:
-        _alarm()
+    count_span()
     handle = torch_api.enter_record(name)
     _open[id(handle)] = handle
     return handle
@@ -30,6 +27,13 @@ def close_record(handle: object) -> None:
 def close_all() -> None:
     for handle in reversed(list(_open.values())):
         close_record(handle)
+
+
+def count_span() -> None:
+    global _until_alarm
+    _until_alarm -= 1
+    if not _until_alarm:
+        _alarm()
 
 
 def set_alarm(spans: int, alarm: Callable[[], object]) -> None:

@@ -1,14 +1,14 @@
-"""A span: a torch annotation while any profiler runs and, independently, an NVTX range."""
+"""A span: a torch annotation while any profiler runs and, independently, an NVTX or roctx range."""
 
 from collections.abc import Callable
 from typing import Any
 
 from gpuprof_auto.inside import torch_api
 from gpuprof_auto.inside.guard import Fuse
-from gpuprof_auto.inside.spans import nvtx_ranges
+from gpuprof_auto.inside.spans import markers, nvtx_ranges
 from gpuprof_auto.inside.spans.records import close_record, kineto_safe, open_record
 
-OpenSpan = tuple[object, Any]  # the annotation's handle and the NVTX domain; either may be None
+OpenSpan = tuple[object, object, Any]  # the annotation, the roctx marker and the NVTX domain, or None
 
 
 class Span:
@@ -26,7 +26,7 @@ class Span:
         self.nvtx = nvtx
         self._annotate = True
         self._engine_emits = engine_emits
-        self._prepared = False
+        self._prepared = self._is_off = False
         self._annotation = name
         self._domain: Any = None
         self._attributes: object = None
@@ -36,16 +36,18 @@ class Span:
         return Span, (self.name, self.color, self.nvtx)
 
     def is_wanted(self) -> bool:
-        return bool(self.nvtx or torch_api.profiler._is_profiler_enabled)
+        return bool(self.nvtx or torch_api.profiler._is_profiler_enabled or markers.is_sending)
 
     def open(self, label: str | None = None) -> OpenSpan:
         """Begin the span, under `label` if its name changes from call to call."""
-        handle = domain = None
+        handle = marker = domain = None
         try:
             if not self._prepared:
                 self._prepare()
             if self._annotate and torch_api.profiler._is_profiler_enabled:
                 handle = open_record(self._annotation if label is None else kineto_safe(label))
+            if markers.is_sending and not self._is_off:
+                marker = markers.open_marker(label or self.name)
             if self.nvtx:
                 self._domain.push_range(
                     self._attributes if label is None else nvtx_ranges.attributes(label, self.color)
@@ -54,18 +56,21 @@ class Span:
         except Exception as error:
             self.switch_off()
             Fuse(f"span {self.name}").blow(error)
-        return handle, domain
+        return handle, marker, domain
 
     @staticmethod
     def close(opened: OpenSpan) -> None:
-        handle, domain = opened
+        handle, marker, domain = opened
         if domain is not None:
             domain.pop_range()
+        if marker is not None:
+            markers.close_marker(marker)
         if handle is not None:
             close_record(handle)
 
     def switch_off(self) -> None:
-        self._prepared, self._annotate, self.nvtx = True, False, False
+        self._prepared = self._is_off = True
+        self._annotate = self.nvtx = False
 
     def _prepare(self) -> None:
         annotated, ranged = self._engine_emits() if self._engine_emits else (False, False)

@@ -10,6 +10,7 @@ from typing import Any
 import wrapt
 
 from gpuprof_auto.inside import torch_api
+from gpuprof_auto.inside.spans import markers
 from gpuprof_auto.inside.spans.span import OpenSpan, Span
 
 Function = Callable[..., Any]
@@ -113,10 +114,10 @@ def _wrap_in_span(function: Function, span: Span) -> Function:
     def spanned(*args: Any, **kwargs: Any) -> Any:
         if (
             torch_api.is_dynamo_tracing()
-            or not (span.nvtx or torch_api.profiler._is_profiler_enabled)
+            or not (span.nvtx or torch_api.profiler._is_profiler_enabled or markers.is_sending)
             or torch_api.dynamo_frame_hook()
         ):
-            return function(*args, **kwargs)
+            return function(*args, **kwargs) if kwargs else function(*args)  # which copies no dict
         opened = span.open()
         try:
             return function(*args, **kwargs)

@@ -14,6 +14,7 @@ from typing import Any
 from gpuprof_auto.inside import torch_api
 from gpuprof_auto.inside.guard import Fuse
 from gpuprof_auto.inside.patches import Patch
+from gpuprof_auto.inside.spans.layers import layers
 from gpuprof_auto.inside.spans.wrappers import Args, Kwargs, Scope, wrap
 from gpuprof_auto.inside.steps.scope import StepScope
 from gpuprof_auto.inside.steps.step import Step, infer_step
@@ -69,6 +70,7 @@ class RootModuleSteps(Scope):
             if size > self._dominant_size:
                 stepper.start_over()
         self._dominant_size = size
+        layers.add_model(args[0])
         return infer_step(args[1:], kwargs)
 
     def _size(self, module: Any) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gpuprof_auto.inside import torch_api
+from gpuprof_auto.inside import accelerator
 from gpuprof_auto.inside.guard import Fuse
 from gpuprof_auto.inside.spans.span import OpenSpan, Span
 from gpuprof_auto.inside.spans.wrappers import Args, Kwargs, Scope
@@ -56,7 +56,7 @@ class StepScope(Scope):
         self._call_span = None
 
     def _begin(self, args: Args, kwargs: Kwargs) -> Step | None:
-        step = self._describe(args, kwargs) if torch_api.is_real_execution() else None
+        step = self._describe(args, kwargs) if accelerator.is_real_execution() else None
         if step is not None:
             stepper.begin(step, self._source)
         return step

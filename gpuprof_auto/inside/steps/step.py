@@ -16,6 +16,7 @@ class Step(NamedTuple):
     is_real: bool = True  # False for warm-up, health checks and empty batches
     is_inferred: bool = False
     engine_reports_idle: bool = False  # so a capture can run on past the step, to take in its results
+    is_continued: bool = False  # by another call, after which the engine's hook calls `finish`
 
     @property
     def label(self) -> str:

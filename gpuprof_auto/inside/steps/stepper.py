@@ -67,8 +67,13 @@ class Stepper:
     def end(self, step: Step) -> None:
         if self.thread.step is step:
             self.thread.step = None
-            if self.capturer.is_needed:
+            if self.capturer.is_needed and not step.is_continued:
                 self.capturer.step_ends(step.engine_reports_idle)
+
+    def finish(self) -> None:
+        """The end of a step that `is_continued`."""
+        if self.capturer.is_needed and self.thread.step is None:
+            self.capturer.step_ends(False)
 
     def idle(self) -> None:
         """The engine has nothing to run."""

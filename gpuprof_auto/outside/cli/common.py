@@ -38,11 +38,14 @@ def long_work() -> Iterator[None]:
         yield
 
 
-def say(message: str) -> None:
+def printable(text: str) -> str:
     """Names from programs and files may hold control characters; a terminal must not act on them."""
-    text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def say(message: str) -> None:
     with suppress(OSError):  # a closed pipe must not change the exit status
-        click.echo(f"gpuprof: {text}", err=True)
+        click.echo(f"gpuprof: {printable(message)}", err=True)
 
 
 def say_lines(lines: Iterable[str]) -> None:

@@ -4,12 +4,13 @@ import click
 
 from gpuprof_auto.outside.cli.common import HELP_FLAGS
 from gpuprof_auto.outside.cli.convert import convert
+from gpuprof_auto.outside.cli.doctor import doctor
 from gpuprof_auto.outside.cli.env import env
 from gpuprof_auto.outside.cli.finish import finish
 from gpuprof_auto.outside.cli.merge import merge
 
 
-@click.group(commands=[convert, env, finish, merge], context_settings=HELP_FLAGS)
+@click.group(commands=[convert, doctor, env, finish, merge], context_settings=HELP_FLAGS)
 @click.version_option(package_name="gpuprof-auto")
 def gpuprof() -> None:
     """Work with runs and traces. To make a run:

@@ -19,7 +19,9 @@ from gpuprof_auto.outside.finish.finish import finish_run, publishing_meanwhile
 from gpuprof_auto.outside.finish.summary import summarize
 from gpuprof_auto.outside.launch.child import Child, exit_like
 from gpuprof_auto.outside.launch.environment import prepare_run
+from gpuprof_auto.outside.launch.nsys import ChildUnderNsys, find_nsys, nsys_command
 from gpuprof_auto.rundir.layout import RunDirectory
+from gpuprof_auto.settings.activities import is_under_nsys
 from gpuprof_auto.settings.options import load_settings
 
 
@@ -44,12 +46,21 @@ def gpuprof_run(command: tuple[str, ...], **flags: Any) -> NoReturn:
     if settings.disable:
         exit_like(_start(command, environ).wait())
 
+    starts_nsys = settings.nsys and not is_under_nsys(environ)
+    if starts_nsys:
+        find_nsys(environ)
+    elif settings.nsys:
+        say("already under nsys: NVTX is on, torch's profiler is off, and windows call cudaProfilerStart")
     run, variables = prepare_run(settings, environ, command)
     say(
         f"writing to {run.path}"
         + f"; capturing {','.join(map(str, settings.windows))}" * bool(settings.windows)
     )
-    child = _start(command, environ | variables)
+    if starts_nsys:
+        nsys = nsys_command(environ, run, bool(settings.windows))
+        child: Child = ChildUnderNsys(nsys, run.nsys_log, command, environ | variables)
+    else:
+        child = _start(command, environ | variables)
     with publishing_meanwhile(run, lambda file: say(f"wrote {file}")):
         returncode = child.wait()
     try:

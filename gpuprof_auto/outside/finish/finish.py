@@ -18,8 +18,10 @@ from gpuprof_auto.outside.finish.manifest import (
     write_manifest,
 )
 from gpuprof_auto.outside.finish.merges import merge_captures
+from gpuprof_auto.outside.finish.nsys_reports import collect_nsys_reports
 from gpuprof_auto.outside.finish.outcomes import capture_outcomes
-from gpuprof_auto.outside.finish.publish import publish_captures
+from gpuprof_auto.outside.finish.phases import read_phases
+from gpuprof_auto.outside.finish.publish import Publisher
 from gpuprof_auto.outside.finish.summary import describe_files
 from gpuprof_auto.rundir import records
 from gpuprof_auto.rundir.layout import RunDirectory
@@ -34,7 +36,7 @@ def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = 
     with _locked(run):
         start = read_manifest(run)
         logs = read_journals(run)
-        published = publish_captures(run, logs, unfinished_too=ended)
+        published = Publisher(run).publish(logs, ended)
         workers = sorted(_workers(logs), key=lambda worker: worker.rank)
         captures = [outcome for log in logs for outcome in capture_outcomes(log, published, ended)]
         if ended and not captures:
@@ -52,6 +54,8 @@ def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = 
             probes=_probes(logs, start.probes.asked),
             captures=sorted(captures, key=lambda capture: capture.rank or 0),
             merges=merges,
+            nsys_reports=collect_nsys_reports(run) if ended else [],
+            phases=[phase for log in logs for phase in read_phases(log)],
             warnings=list(dict.fromkeys(warning for log in logs for warning in log.every(records.Warned))),
         )
         write_manifest(run, manifest)

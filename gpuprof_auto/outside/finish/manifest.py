@@ -10,7 +10,7 @@ import msgspec
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import appear_by_rename
 from gpuprof_auto.rundir.layout import FORMAT_VERSION, RunDirectory
-from gpuprof_auto.rundir.records import StepRecord, Warned
+from gpuprof_auto.rundir.records import Details, StepRecord, Warned
 from gpuprof_auto.settings.options import Settings, load_settings
 
 
@@ -45,7 +45,9 @@ class CaptureOutcome(msgspec.Struct, frozen=True):
     reason: str | None = None
     id: str | None = None
     stage: str | None = None
+    activities: list[str] = []
     file: str | None = None
+    other_files: list[str] = []
     steps: list[StepRecord] = []
     pieces: int = 0
     pause_ms: float = 0.0
@@ -60,6 +62,17 @@ class MergeOutcome(msgspec.Struct, frozen=True):
     notes: list[str]
 
 
+class Phase(msgspec.Struct, frozen=True):
+    name: str
+    rank: int | None
+    started: str
+    duration_ms: float | None  # None if it never ended
+    free_bytes_before: int | None
+    free_bytes_after: int | None
+    freed_bytes: int | None  # negative if it took memory
+    details: Details
+
+
 class Manifest(msgspec.Struct, frozen=True):
     format_version: int = FORMAT_VERSION
     command: list[str] | None = None
@@ -72,6 +85,8 @@ class Manifest(msgspec.Struct, frozen=True):
     probes: Probes = Probes()
     captures: list[CaptureOutcome] = []
     merges: list[MergeOutcome] = []
+    nsys_reports: list[str] = []
+    phases: list[Phase] = []
     warnings: list[Warned] = []
 
     def recorded_settings(self) -> Settings:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.finish.manifest import CaptureOutcome, MergeOutcome, Worker
 from gpuprof_auto.rundir.layout import RunDirectory
-from gpuprof_auto.rundir.names import merged_name
+from gpuprof_auto.rundir.names import TRACE_SUFFIX, merged_name
 from gpuprof_auto.settings.options import Settings
 
 
@@ -38,9 +38,9 @@ def _merge(
 ) -> MergeOutcome:
     from gpuprof_auto.outside.merge.merge import merge  # loads Arrow, which most runs can do without
 
-    stem, attempt = name.removesuffix(".trace.json.gz"), 1
+    stem, attempt = name.removesuffix(TRACE_SUFFIX), 1
     while (run.path / name).exists():  # an earlier finish had fewer ranks
-        name = f"{stem}.{(attempt := attempt + 1)}.trace.json.gz"
+        name = f"{stem}.{(attempt := attempt + 1)}{TRACE_SUFFIX}"
     try:
         notes = merge([run.path / source for source in sources], run.path / name).notes
     except (InputError, OSError) as error:

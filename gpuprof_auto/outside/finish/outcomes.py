@@ -43,7 +43,7 @@ def _outcomes_of(
     if not capture.pieces:
         yield CaptureOutcome(str(window), "failed", rank, shortfall, capture.started.capture_id, window.stage)
     for entry in published:
-        if pieces := [piece for piece in capture.pieces if piece.file in entry.pieces]:
+        if pieces := [piece for piece in capture.pieces if piece.number in entry.pieces]:
             steps = [step for piece in pieces for step in piece.steps]
             is_short = len(steps) < window.steps
             yield CaptureOutcome(
@@ -54,6 +54,8 @@ def _outcomes_of(
                 id=entry.capture_id,
                 stage=window.stage,
                 file=entry.file,
+                other_files=entry.other_files,
+                activities=list(pieces[0].activities),
                 steps=steps,
                 pieces=len(pieces),
                 pause_ms=round(sum(piece.pause_ns for piece in pieces) / 1e6, 3),

@@ -1,86 +1,149 @@
-"""Joining a capture's pieces into one compressed trace, and checking what it holds."""
+"""Turning a capture's pieces into the files that users open, and checking what those hold."""
 
+import shutil
 from contextlib import suppress
 from dataclasses import asdict
+from functools import cached_property
 from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.finish.ascend import ascend_trace
 from gpuprof_auto.outside.finish.journals import CaptureLog, ProcessLog
 from gpuprof_auto.rundir.layout import RunDirectory
-from gpuprof_auto.rundir.names import trace_name
+from gpuprof_auto.rundir.names import snapshot_name, trace_name
 from gpuprof_auto.rundir.records import PieceWritten, ProcessStarted, WorkerReady
 
+if TYPE_CHECKING:  # these load Arrow, which a run without traces can do without
+    from gpuprof_auto.outside.finish.pieces import Contents
+    from gpuprof_auto.outside.traces.model import Trace
 
-class Published(msgspec.Struct, frozen=True):
+
+class Published(msgspec.Struct):
     process: str
-    pieces: list[str]
+    pieces: list[int]
     capture_id: str
-    file: str | None
-    problem: str | None
+    file: str | None = None
+    other_files: list[str] = []
+    problem: str | None = None
     repairs: list[str] = []
 
 
-def publish_captures(run: RunDirectory, logs: list[ProcessLog], unfinished_too: bool) -> list[Published]:
-    """Publish the pieces that are not yet in a trace. Returns all that has been published in this run."""
-    published = _read_published(run)
-    taken = {(entry.process, piece) for entry in published for piece in entry.pieces}
-    for log in logs:
-        for capture in log.captures():
-            pieces = [piece for piece in capture.pieces if (log.folder.path.name, piece.file) not in taken]
-            if pieces and (capture.ended or unfinished_too):
-                published.append(_publish(run, log, capture, pieces))
-    return published
+class Publisher:
+    def __init__(self, run: RunDirectory) -> None:
+        self._run = run
+
+    def publish(self, logs: list[ProcessLog], run_has_ended: bool) -> list[Published]:
+        """Publish the pieces that are not yet in a file. Returns all that has been published in this run."""
+        published = self._read_published()
+        taken = {(entry.process, piece) for entry in published for piece in entry.pieces}
+        for log in logs:
+            for capture in log.captures():
+                pieces = [p for p in capture.pieces if (log.folder.path.name, p.number) not in taken]
+                # RPD's database is live until then, and may lack rows.
+                if pieces and (run_has_ended or (capture.ended and "RPD" not in pieces[0].activities)):
+                    published.append(self._publish(log, capture, pieces))
+        return published
+
+    def _publish(self, log: ProcessLog, capture: CaptureLog, pieces: list[PieceWritten]) -> Published:
+        worker, process, started = log.last(WorkerReady), log.last(ProcessStarted), capture.started
+        entry = Published(log.folder.path.name, [piece.number for piece in pieces], started.capture_id)
+        if worker is None or process is None:
+            entry.problem = "its journal is damaged"
+            return entry
+        for attempt in count(1):  # another process may have had the same rank
+            entry.capture_id = started.capture_id + (f".{attempt}" if attempt > 1 else "")
+            name = trace_name(started.prefix, entry.capture_id, worker.rank, started.stage)
+            if not any((self._run.path / file).exists() for file in (name, snapshot_name(name, 1))):
+                break
+        steps = [asdict(step) for piece in pieces for step in piece.steps]
+        header = {
+            "host_name": process.host,
+            "distributedInfo": {"rank": worker.rank.number, "world_size": worker.rank.world_size},
+            "gpuprof": {
+                "window": worker.windows[started.window],
+                "rank": asdict(worker.rank),
+                "steps": steps,
+            },
+        }
+        try:
+            self._write_framework_trace(entry, log, pieces, name, header)
+            self._write_rpd_trace(entry, process.pid, pieces, name, header)
+            self._move_snapshots(entry, log, pieces, name)
+        except (InputError, OSError) as error:  # not recorded, so that `gpuprof finish` tries again
+            entry.problem = f"its pieces remain in {log.folder.path}: {error}"
+            return entry
+        with self._run.published.open("ab") as file:
+            file.write(msgspec.json.encode(entry) + b"\n")
+        for piece in pieces:
+            log.folder.piece(piece.number).trace.unlink(missing_ok=True)
+            shutil.rmtree(log.folder.piece(piece.number).ascend_folder, ignore_errors=True)
+        return entry
+
+    def _write_framework_trace(
+        self, entry: Published, log: ProcessLog, pieces: list[PieceWritten], name: str, header: dict[str, Any]
+    ) -> None:
+        paths: list[Path] = []
+        for piece in pieces:
+            if "NPU" in piece.activities:
+                paths.append(ascend_trace(log.folder.piece(piece.number).ascend_folder))
+            elif {"CPU", "GPU"}.intersection(piece.activities):
+                paths.append(log.folder.piece(piece.number).trace)
+        if paths:
+            from gpuprof_auto.outside.finish.pieces import join_pieces
+
+            contents, activities = join_pieces(paths, self._run.path / name, header), pieces[0].activities
+            entry.file, entry.repairs = name, contents.repairs
+            if "NPU" not in activities:  # its categories are its own
+                entry.problem = _problem(contents, pieces, "GPU" in activities, "CPU" in activities)
+
+    def _write_rpd_trace(
+        self, entry: Published, pid: int, pieces: list[PieceWritten], name: str, header: dict[str, Any]
+    ) -> None:
+        if not (pieces := [piece for piece in pieces if "RPD" in piece.activities]):
+            return
+        from gpuprof_auto.outside.finish.rpd_pieces import write_rpd_capture
+
+        name = f"rpd-{name}" if entry.file else name
+        try:
+            contents = write_rpd_capture(self._rpd_database, pid, pieces, self._run.path / name, header)
+        except InputError as error:
+            entry.problem = f"RPD: {error}"
+            return
+        if entry.file:
+            entry.other_files.append(name)
+        entry.file, entry.repairs = entry.file or name, entry.repairs + contents.repairs
+        entry.problem = entry.problem or _problem(contents, pieces, has_gpu=True, has_spans=False)
+
+    def _move_snapshots(
+        self, entry: Published, log: ProcessLog, pieces: list[PieceWritten], name: str
+    ) -> None:
+        """They are pickles, and are never opened here."""
+        for number, piece in enumerate((piece for piece in pieces if "MEM" in piece.activities), 1):
+            log.folder.piece(piece.number).snapshot.rename(self._run.path / snapshot_name(name, number))
+            entry.other_files.append(snapshot_name(name, number))
+
+    @cached_property
+    def _rpd_database(self) -> "Trace":
+        from gpuprof_auto.outside.readers.formats import read_trace
+
+        return read_trace(self._run.rpd_database)
+
+    def _read_published(self) -> list[Published]:
+        entries = []
+        for line in self._run.published.read_bytes().splitlines() if self._run.published.exists() else ():
+            with suppress(msgspec.DecodeError):  # cut short, so its pieces are still there
+                entries.append(msgspec.json.decode(line, type=Published))
+        return entries
 
 
-def _publish(
-    run: RunDirectory, log: ProcessLog, capture: CaptureLog, pieces: list[PieceWritten]
-) -> Published:
-    from gpuprof_auto.outside.finish.pieces import join_pieces  # loads Arrow, which most runs can do without
-
-    worker, process, started = log.last(WorkerReady), log.last(ProcessStarted), capture.started
-    entry = Published(log.folder.path.name, [piece.file for piece in pieces], started.capture_id, None, None)
-    if worker is None or process is None:
-        return msgspec.structs.replace(entry, problem="its journal is damaged")
-    for attempt in count(1):  # another process may have had the same rank
-        capture_id = started.capture_id + (f".{attempt}" if attempt > 1 else "")
-        name = trace_name(started.prefix, capture_id, worker.rank, started.stage)
-        if not (run.path / name).exists():
-            break
-    steps = [step for piece in pieces for step in piece.steps]
-    header = {
-        "host_name": process.host,
-        "distributedInfo": {"rank": worker.rank.number, "world_size": worker.rank.world_size},
-        "gpuprof": {
-            "window": worker.windows[started.window],
-            "rank": asdict(worker.rank),
-            "steps": list(map(asdict, steps)),
-        },
-    }
-    paths = [log.folder.piece(piece.file) for piece in pieces]
-    try:
-        contents = join_pieces(paths, run.path / name, header)
-    except (InputError, OSError) as error:  # not recorded, so that `gpuprof finish` tries again
-        return msgspec.structs.replace(entry, problem=f"its pieces remain in {log.folder.path}: {error}")
-    problem = None
-    if "GPU" in pieces[0].activities and not contents.kernels:
-        problem = "it holds no GPU kernel; is another CUPTI tool, such as Nsight Systems, attached?"
-    elif "CPU" in pieces[0].activities and contents.step_spans < len(steps):
-        problem = f"it holds spans for only {contents.step_spans} of its {len(steps)} steps"
-    entry = msgspec.structs.replace(
-        entry, capture_id=capture_id, file=name, problem=problem, repairs=contents.repairs
-    )
-    with run.published.open("ab") as file:
-        file.write(msgspec.json.encode(entry) + b"\n")
-    for path in paths:
-        path.unlink()
-    return entry
-
-
-def _read_published(run: RunDirectory) -> list[Published]:
-    entries = []
-    for line in run.published.read_bytes().splitlines() if run.published.exists() else ():
-        with suppress(msgspec.DecodeError):  # cut short, so its pieces are still there
-            entries.append(msgspec.json.decode(line, type=Published))
-    return entries
+def _problem(contents: "Contents", pieces: list[PieceWritten], has_gpu: bool, has_spans: bool) -> str | None:
+    steps = sum(len(piece.steps) for piece in pieces)
+    if has_gpu and not contents.kernels:
+        return "it holds no GPU kernel; is another tracer, such as Nsight Systems, attached?"
+    if has_spans and contents.step_spans < steps:
+        return f"it holds spans for only {contents.step_spans} of its {steps} steps"
+    return None

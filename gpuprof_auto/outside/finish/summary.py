@@ -20,7 +20,13 @@ _NO_STEPS = (
 def summarize(run: RunDirectory, manifest: Manifest) -> list[str]:
     if not run.bootstrap_marker.exists() and not run.process_folders():
         return [_NO_PYTHON]
-    lines = [*_engines(manifest), *_steps(manifest), *_captures(manifest)]
+    lines = [
+        *_engines(manifest),
+        *_phases(manifest),
+        *_steps(manifest),
+        *_captures(manifest),
+        *_nsys(run, manifest),
+    ]
     repeated = ("probe-missing", "capture-failed")
     lines += [
         f"warning: {warning.message} [{warning.name}]"
@@ -31,7 +37,9 @@ def summarize(run: RunDirectory, manifest: Manifest) -> list[str]:
 
 
 def describe_files(manifest: Manifest) -> Iterator[str]:
-    yield from (_describe_capture(capture) for capture in manifest.captures if capture.file)
+    yield from (
+        _describe_capture(capture) for capture in manifest.captures if capture.file or capture.other_files
+    )
     for merged in manifest.merges:
         if merged.file:
             missing = [f"missing rank {as_ranges(merged.missing_ranks)}"] if merged.missing_ranks else []
@@ -42,9 +50,10 @@ def _describe_capture(capture: CaptureOutcome) -> str:
     stages = " + ".join(
         f"{count} {stage}" for stage, count in Counter(s.stage for s in capture.steps).items()
     )
+    files = ", ".join(filter(None, [capture.file, *capture.other_files]))
     pieces = f" in {capture.pieces} pieces" if capture.pieces > 1 else ""
     return (
-        f"{capture.file}: {stages} step{'s' * (len(capture.steps) != 1)}"
+        f"{files or capture.window}: {stages} step{'s' * (len(capture.steps) != 1)}"
         f" ({as_ranges(step.number for step in capture.steps)}){pieces}, paused {capture.pause_ms:.1f} ms"
     ) + "".join(f"; {repair}" for repair in capture.repairs)
 
@@ -80,7 +89,9 @@ def _steps(manifest: Manifest) -> Iterator[str]:
 
 
 def _captures(manifest: Manifest) -> Iterator[str]:
-    yield from (files := list(describe_files(manifest)))
+    yield from describe_files(manifest)
+    for_other_tools = [c for c in manifest.captures if c.activities == ["CUDA_PROFILER"]]
+    yield from (f"rank {capture.rank} marked {_describe_capture(capture)}" for capture in for_other_tools)
     yield from (note for merged in manifest.merges if not merged.file for note in merged.notes)
     troubles: dict[tuple[str, str | None], list[int | None]] = {}
     for capture in manifest.captures:
@@ -91,10 +102,44 @@ def _captures(manifest: Manifest) -> Iterator[str]:
             )
     for (what, reason), ranks in troubles.items():
         yield f"{what}{_on_ranks([rank for rank in ranks if rank is not None], manifest)}: {reason}"
-    if files:
+    if any(capture.file for capture in manifest.captures):
         yield "open a trace at https://ui.perfetto.dev"
-    elif not manifest.captures:
+    if any("MEM" in capture.activities for capture in manifest.captures):
+        yield "open a snapshot at https://pytorch.org/memory_viz"
+    if not manifest.captures and not manifest.nsys_reports:
         yield "no capture was asked for: add --capture prefill:2,decode:5"
+
+
+def _phases(manifest: Manifest) -> Iterator[str]:
+    """For each phase, the rank that spent longest in it."""
+    totals: dict[str, dict[int | None, tuple[float, int]]] = {}
+    for phase in manifest.phases:
+        if phase.duration_ms is None:
+            where = _on_ranks([] if phase.rank is None else [phase.rank], manifest)
+            yield f"{phase.name} began at {phase.started}{where} and never ended"
+        else:
+            duration_ms, freed_bytes = totals.setdefault(phase.name, {}).get(phase.rank, (0, 0))
+            totals[phase.name][phase.rank] = (
+                duration_ms + phase.duration_ms,
+                freed_bytes + (phase.freed_bytes or 0),
+            )
+    by_group: dict[str, list[str]] = {}
+    for name, by_rank in totals.items():
+        duration_ms, freed_bytes = max(by_rank.values())
+        memory = f" ({'freed' if freed_bytes > 0 else 'took'} {abs(freed_bytes) / 1e9:.1f} GB)"
+        group, _, part = name.rpartition(".")
+        by_group.setdefault(group, []).append(
+            f"{part} {duration_ms / 1000:.1f} s" + memory * bool(freed_bytes)
+        )
+    yield from (f"{group or 'phases'}: {', '.join(parts)}" for group, parts in by_group.items())
+
+
+def _nsys(run: RunDirectory, manifest: Manifest) -> Iterator[str]:
+    if manifest.nsys_reports:
+        yield f"Nsight Systems wrote {', '.join(manifest.nsys_reports)}"
+        yield "an .nsys-rep may hold the program's arguments and environment; the .sqlite does not"
+    elif run.nsys_log.exists():
+        yield f"Nsight Systems wrote no report: see {run.nsys_log}"
 
 
 def _on_ranks(ranks: list[int], manifest: Manifest) -> str:

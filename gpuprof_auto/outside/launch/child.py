@@ -58,9 +58,8 @@ class Child:
         """Pass signals on until the program ends. Returns its exit code, or minus its fatal signal."""
         while (returncode := self._reap()) is None:
             number = signal.sigwait(_FORWARDED | {signal.SIGCHLD})
-            if number != signal.SIGCHLD and not self._has_reached_program(number):
-                with suppress(PermissionError):  # under sudo, as for any other sender
-                    os.kill(self.pid, number)
+            if number != signal.SIGCHLD:
+                self._forward(number)
         self._dismiss_witness()
         return returncode
 
@@ -85,11 +84,16 @@ class Child:
             if pid == 0:
                 return None
 
-    def _has_reached_program(self, number: int) -> bool:
+    def _forward(self, number: int) -> None:
+        with suppress(PermissionError):  # under sudo, as for any other sender
+            if not (self._was_for_group(number) and os.getpgid(self.pid) == os.getpgrp()):
+                os.kill(self.pid, number)
+
+    def _was_for_group(self, number: int) -> bool:
         assert self._witness.stdin and self._witness.stdout
         try:
             self._witness.stdin.write(bytes([number]))
-            return self._witness.stdout.read(1) == b"y" and os.getpgid(self.pid) == os.getpgrp()
+            return self._witness.stdout.read(1) == b"y"
         except OSError:
             return False
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import gpuprof_auto
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.finish.manifest import Manifest, claim_directory
+from gpuprof_auto.outside.launch.preload import preload_variables, rpd_variables
 from gpuprof_auto.outside.launch.redact import redact_command
 from gpuprof_auto.rundir.layout import RunDirectory, create_dated_run, default_parent, timestamp
 from gpuprof_auto.settings.options import OPTIONS, Settings
@@ -22,10 +23,11 @@ def prepare_run(
     settings: Settings, environ: Mapping[str, str], command: Sequence[str] | None
 ) -> tuple[RunDirectory, dict[str, str]]:
     """Create the run directory. Returns it with the variables that every worker needs."""
+    preloads = preload_variables(settings, environ)  # first: a refusal leaves no directory
     names = [option.variable for option in OPTIONS]
     variables = {name: environ[name] for name in names if environ.get(name, "").strip()}
     # Spelt out, because a worker on another machine inherits no SGLANG_ variable.
-    if settings.nvtx:
+    if settings.nvtx and "GPUPROF_NVTX" not in variables:
         variables["GPUPROF_NVTX"] = ",".join(sorted(settings.nvtx))
     variables |= {o.variable: "1" for o in OPTIONS if o.sglang_variable and getattr(settings, o.field)}
     variables["GPUPROF_PROFILE_ID"] = settings.profile_id or timestamp()
@@ -35,10 +37,17 @@ def prepare_run(
 
     manifest = Manifest.for_new_run(settings, variables, redact_command(command) if command else None)
     run = _create_directory(settings.directory, default_parent(environ), manifest)
+    if "RPD" in settings.activities:
+        preloads |= rpd_variables(run.rpd_database, environ)
     ours = str(bootstrap_folder())
     others = [entry for entry in environ.get("PYTHONPATH", "").split(os.pathsep) if entry != ours]
     search_path = [ours, *others] if environ.get("PYTHONPATH") else [ours]
-    return run, {"GPUPROF_DIR": str(run.path), **variables, "PYTHONPATH": os.pathsep.join(search_path)}
+    return run, {
+        "GPUPROF_DIR": str(run.path),
+        **variables,
+        **preloads,
+        "PYTHONPATH": os.pathsep.join(search_path),
+    }
 
 
 def _create_directory(chosen: Path | None, parent: Path, manifest: Manifest) -> RunDirectory:

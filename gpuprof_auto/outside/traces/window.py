@@ -25,6 +25,9 @@ class TimeWindow(NamedTuple):
     end_ns: int = _FOREVER_NS
 
 
+WHOLE = TimeWindow()
+
+
 def parse_bound(name: str, given: str | float | None) -> Bound | None:
     if given is None or given == "":
         return None
@@ -51,7 +54,7 @@ def resolve_window(trace: Trace, start: Bound | None, end: Bound | None) -> Time
         )
 
     window = TimeWindow(time_ns(start, 0, -_FOREVER_NS), time_ns(end, 100, _FOREVER_NS))
-    if window != TimeWindow() and max(window.start_ns, first_ns) >= min(window.end_ns, last_ns):
+    if window != WHOLE and max(window.start_ns, first_ns) >= min(window.end_ns, last_ns):
         raise InputError(
             f"nothing lies in that window: the trace runs from {_us(first_ns)} to {_us(last_ns)} us"
         )
@@ -64,7 +67,7 @@ def resolve_window(trace: Trace, start: Bound | None, end: Bound | None) -> Time
 
 def clip(trace: Trace, window: TimeWindow) -> Trace:
     """What lasts into the window is cut at its edges."""
-    if window == TimeWindow():
+    if window == WHOLE:
         return trace
     start_ns, end_ns = window
     events = trace.events

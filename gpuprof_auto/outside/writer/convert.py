@@ -6,7 +6,8 @@ from typing import NamedTuple
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import check_output
 from gpuprof_auto.outside.readers.formats import read_trace
-from gpuprof_auto.outside.traces.window import TimeWindow, parse_bound, resolve_window
+from gpuprof_auto.outside.traces.model import Trace
+from gpuprof_auto.outside.traces.window import WHOLE, TimeWindow, parse_bound, resolve_window
 from gpuprof_auto.outside.writer.draw import draw
 from gpuprof_auto.outside.writer.json_writer import open_writer
 
@@ -36,14 +37,18 @@ def convert(
     assert output is not None
     window = resolve_window(trace, *bounds)
     notes = [f"{source}: {repair}" for repair in trace.describe_repairs()]
+    if bounds[0] and bounds[0].value and window.start_ns == WHOLE.start_ns:
+        first_us = trace.time_range_ns()[0] // 1000
+        notes.append(f"the start cuts nothing: times are on the trace's own clock, from {first_us} us")
+    return Written(output, write_trace(trace, output, window, as_array=form == "array"), notes)
+
+
+def write_trace(trace: Trace, output: Path, window: TimeWindow = WHOLE, as_array: bool = False) -> int:
+    """Returns the number of slices."""
     first_ns, last_ns = trace.time_range_ns()
-    if bounds[0] and bounds[0].value and window.start_ns == TimeWindow().start_ns:
-        notes.append(
-            f"the start cuts nothing: times are on the trace's own clock, from {first_ns // 1000} us"
-        )
     shift_ns = 0 if first_ns >= 0 and last_ns < _LATEST_EXACT_NS else -(first_ns // _SECOND_NS * _SECOND_NS)
-    with open_writer(output, trace.tracks, as_array=form == "array") as writer:
+    with open_writer(output, trace.tracks, as_array) as writer:
         writer.header = trace.header | {"baseTimeNanoseconds": trace.base_ns - shift_ns}
         for part in draw(trace, window):
             writer.write(part, shift_ns)
-    return Written(output, writer.slices, notes)
+    return writer.slices

@@ -8,16 +8,15 @@ from gpuprof_auto.outside import progress
 from gpuprof_auto.outside.traces.columns import Codes, batches
 from gpuprof_auto.outside.traces.launches import Launches, find_launches
 from gpuprof_auto.outside.traces.model import Events, Kind, Trace
-from gpuprof_auto.outside.traces.window import TimeWindow, clip
+from gpuprof_auto.outside.traces.window import WHOLE, TimeWindow, clip
 from gpuprof_auto.outside.writer.counters import queue_counters
 from gpuprof_auto.outside.writer.frames import gpu_frames
 from gpuprof_auto.outside.writer.lanes import separate_overlaps
 
 _ARROW = "ac2g"  # Kineto's name
-_WHOLE = TimeWindow()
 
 
-def draw(trace: Trace, window: TimeWindow = _WHOLE) -> Iterator[Trace]:
+def draw(trace: Trace, window: TimeWindow = WHOLE) -> Iterator[Trace]:
     """In parts that share its tracks, since a raw trace grows to three times its size. Changes `trace`."""
     if not trace.is_raw:
         yield _fit(trace, window)

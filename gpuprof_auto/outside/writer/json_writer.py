@@ -43,20 +43,23 @@ class Writer:
         self.slices = 0
         self._file, self._tracks = file, tracks
         self._is_first = True
+        self._used_tracks: set[int] = set()
 
     def write(self, trace: Trace, shift_ns: int = 0, link_offset: int = 0) -> None:
         formatter = Formatter(trace, shift_ns, link_offset)
         for batch in batches(len(trace.events), _BATCH_EVENTS):
             if len(trace.events) > 16 * _BATCH_EVENTS:
                 progress.report("writing", batch.start, len(trace.events))
+            self._used_tracks.update(np.flatnonzero(np.bincount(trace.events.track[batch])).tolist())
             for lines in formatter.lines(trace.events[batch]):
                 self._append(memoryview(lines.buffers()[2])[: text_offsets(lines)[-1]])
         self.slices += int(np.count_nonzero(trace.where(lambda kind: kind.phase == SLICE)))
 
     def end_events(self) -> None:
-        for pid in dict.fromkeys(track.pid for track in self._tracks.all):
+        used = [self._tracks.all[code] for code in sorted(self._used_tracks)]
+        for pid in dict.fromkeys(track.pid for track in used):
             self._write_caption("process", pid, 0, self._tracks.processes[pid])
-        for track in self._tracks.all:
+        for track in used:
             self._write_caption("thread", *track, self._tracks.threads[track])
         self._file.write(b"" if self._is_first else b"}")
 

@@ -119,7 +119,7 @@ def test_gpu_only_without_a_gpu_is_a_failure_with_a_reason(project):
     project.write("main.py", TOKEN_LOOP, "print(len(generate()))")
     run = project.profile("--capture decode:2 --activities gpu")
     assert (run.stdout, run.trace_names) == ("8\n", [])
-    assert "decode:2 failed: RuntimeError: only GPU activity was asked for" in run.stderr
+    assert "decode:2 failed: GPU activity was asked for, and this process uses no GPU" in run.stderr
 
 
 def test_a_torch_without_the_private_calls_uses_the_public_ones(project):

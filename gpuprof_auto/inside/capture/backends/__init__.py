@@ -1,0 +1,1 @@
+"""The tools that record a piece, behind the one interface in `backend`."""

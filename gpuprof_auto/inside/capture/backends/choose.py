@@ -1,0 +1,44 @@
+"""Which back ends serve the activities that were asked for."""
+
+from collections.abc import Callable
+
+from gpuprof_auto.inside import accelerator
+from gpuprof_auto.inside.capture.backends.ascend import AscendProfiler
+from gpuprof_auto.inside.capture.backends.backend import Backend, Backends, Unavailable
+from gpuprof_auto.inside.capture.backends.cuda_profiler import CudaProfiler
+from gpuprof_auto.inside.capture.backends.layers import LayersInPiece
+from gpuprof_auto.inside.capture.backends.memory_history import MemoryHistory
+from gpuprof_auto.inside.capture.backends.rpd import RpdTracer
+from gpuprof_auto.inside.capture.backends.torch_profiler import TorchProfiler
+from gpuprof_auto.inside.guard import warn
+from gpuprof_auto.rundir.layout import Piece
+from gpuprof_auto.settings.options import Settings
+
+
+def _framework_profiler(settings: Settings, piece: Piece) -> Backend:
+    is_ascend = "GPU" in settings.activities and accelerator.kind() == "npu"
+    return (AscendProfiler if is_ascend else TorchProfiler)(settings, piece)
+
+
+# Outermost first, so that no timeline holds the writing of another's file.
+_BY_ACTIVITY: dict[tuple[str, ...], Callable[[Settings, Piece], Backend]] = {
+    ("MEM",): MemoryHistory,
+    ("CUDA_PROFILER",): CudaProfiler,
+    ("RPD",): RpdTracer,
+    ("CPU", "GPU"): _framework_profiler,
+}
+
+
+def choose_backends(settings: Settings, piece: Piece) -> Backend:
+    backends, reasons = [], []
+    for activities, make in _BY_ACTIVITY.items():
+        try:
+            if settings.activities.intersection(activities):
+                backends.append(make(settings, piece))
+        except Unavailable as reason:
+            reasons.append(str(reason))
+    if not backends:
+        raise Unavailable("; ".join(reasons))
+    for text in reasons:
+        warn("activity-skipped", text)
+    return Backends([*backends, LayersInPiece()])

@@ -1,0 +1,38 @@
+"""CUDA_PROFILER: telling a tool that runs the program, such as Nsight Systems, when to record."""
+
+from contextlib import ExitStack
+
+from gpuprof_auto.inside import accelerator, torch_api
+from gpuprof_auto.inside.capture.backends.backend import Backend, Unavailable
+from gpuprof_auto.inside.spans import nvtx_ranges
+from gpuprof_auto.rundir.layout import Piece
+from gpuprof_auto.rundir.names import NSYS_CAPTURE_RANGE
+from gpuprof_auto.settings.options import Settings
+
+
+class CudaProfiler(Backend):
+    """By cudaProfilerStart and Stop, and by an NVTX range, which nsys also obeys and which needs no GPU."""
+
+    activities = ("CUDA_PROFILER",)
+
+    def __init__(self, settings: Settings, piece: Piece) -> None:
+        self._has_cuda = accelerator.kind() == "cuda"
+        self._domain = nvtx_ranges.domain()
+        if not self._has_cuda and self._domain is None:
+            raise Unavailable(
+                "CUDA_PROFILER has nothing to tell: this process uses no CUDA, and no NVTX tool runs it"
+            )
+        self._started = ExitStack()
+
+    def start(self) -> None:
+        with ExitStack() as started:
+            if self._domain is not None:
+                opened = self._domain.start_range(nvtx_ranges.attributes(NSYS_CAPTURE_RANGE, None))
+                started.callback(self._domain.end_range, opened)
+            if self._has_cuda:
+                torch_api.torch.cuda.profiler.start()
+                started.callback(torch_api.torch.cuda.profiler.stop)
+            self._started = started.pop_all()
+
+    def stop(self, keep: bool) -> None:
+        self._started.close()

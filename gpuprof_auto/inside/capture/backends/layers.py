@@ -1,0 +1,17 @@
+"""Layer spans, for as long as a piece is recorded."""
+
+from gpuprof_auto.inside.capture.backends.backend import Backend
+from gpuprof_auto.inside.spans.layers import layers
+
+
+class LayersInPiece(Backend):
+    activities = ()
+
+    def start(self) -> None:
+        layers.attach()
+
+    def stop(self, keep: bool) -> None:
+        layers.detach()
+
+    def disown(self) -> None:
+        layers.detach()

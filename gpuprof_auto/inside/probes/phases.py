@@ -1,0 +1,75 @@
+"""Rare, slow calls, such as loading weights. They go into the journal, since no profiler runs that early."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import count
+
+from gpuprof_auto.inside import accelerator
+from gpuprof_auto.inside.guard import Fuse, note
+from gpuprof_auto.inside.spans.span import OpenSpan, Span
+from gpuprof_auto.inside.spans.wrappers import Args, Kwargs, Scope
+from gpuprof_auto.rundir.records import Details, PhaseBegan, PhaseEnded
+
+_MOST_RECORDED = 1000  # for each probe: a trainer may send weights tensor by tensor, for days
+
+_numbers = count(1)
+
+
+@dataclass(frozen=True)
+class _Phase:
+    number: int | None  # None if it is not recorded
+    began_ns: int
+    free_bytes: int | None
+    label: str
+    opened: OpenSpan
+
+
+class PhaseScope(Scope):
+    lasts_through_awaits = True
+
+    def __init__(self, span: Span, details: Callable[..., object] | None, fuse: Fuse) -> None:
+        self._span, self._details, self._fuse = span, details, fuse
+        self._recorded = 0
+        self._under_way: set[str] = set()  # one of a probe's targets may call another
+
+    def enter(self, args: Args, kwargs: Kwargs) -> _Phase | None:
+        return self._fuse.call(self._begin, args, kwargs)
+
+    def exit(self, entered: _Phase) -> None:
+        self._under_way.discard(entered.label)
+        self._fuse.call(self._end, entered)
+        Span.close(entered.opened)
+
+    def _begin(self, args: Args, kwargs: Kwargs) -> _Phase | None:
+        is_recorded = self._recorded < _MOST_RECORDED
+        if not is_recorded and not self._span.is_wanted():
+            return None
+        details = _checked(self._details(*args, **kwargs)) if self._details else {}
+        listed = " ".join(f"{key}={value}" for key, value in details.items())
+        if (label := self._span.name + f"[{listed}]" * bool(listed)) in self._under_way:
+            return None
+        self._under_way.add(label)
+        number, free_bytes = next(_numbers) if is_recorded else None, accelerator.free_bytes()
+        if number is not None:
+            self._recorded += 1
+            note(PhaseBegan(number, self._span.name, time.time_ns(), free_bytes, details))
+        return _Phase(number, time.perf_counter_ns(), free_bytes, label, self._span.open(label))
+
+    def _end(self, phase: _Phase) -> None:
+        duration_ns, free_bytes = time.perf_counter_ns() - phase.began_ns, accelerator.free_bytes()
+        if phase.number is not None:
+            note(PhaseEnded(phase.number, duration_ns, free_bytes))
+        if phase.free_bytes is not None and free_bytes is not None:
+            # A span's name is fixed when it opens, so the figures get a short one of their own.
+            Span.close(self._span.open(f"free_bytes[before={phase.free_bytes} after={free_bytes}]"))
+
+
+def _checked(details: object) -> Details:
+    if details is None:
+        return {}
+    if not isinstance(details, Mapping) or not all(
+        isinstance(value, str | int) for value in details.values()
+    ):
+        raise TypeError("details must be a dict of str, int and bool")
+    return {str(key): value for key, value in details.items()}

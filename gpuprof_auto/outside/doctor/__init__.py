@@ -1,0 +1,1 @@
+"""Checking the set-up, without importing an engine or loading a model."""

@@ -1,0 +1,31 @@
+"""The files that nsys left in the run directory."""
+
+import sqlite3
+from contextlib import closing, suppress
+from pathlib import Path
+
+from gpuprof_auto.rundir.layout import RunDirectory
+
+# Where an export keeps each process's environment and arguments, which may hold keys.
+_SCRUB = (
+    "delete from TARGET_INFO_SYSTEM_ENV where name like '%Environment%'",
+    "delete from META_DATA_CAPTURE where name like '%ENVIRONMENT%' or name like '%ARGUMENT%'",
+)
+
+
+def collect_nsys_reports(run: RunDirectory) -> list[str]:
+    found = (
+        file for suffix in ("nsys-rep", "sqlite") for file in run.path.glob(f"{run.nsys_stem.name}.*{suffix}")
+    )
+    files = sorted(found, key=lambda file: (len(file.stem), file.name))
+    for file in files:
+        if file.suffix == ".sqlite":
+            _scrub(file)
+    return [file.name for file in files]
+
+
+def _scrub(export: Path) -> None:
+    with closing(sqlite3.connect(export, isolation_level=None)) as database:
+        for statement in ("pragma secure_delete = on", *_SCRUB):
+            with suppress(sqlite3.DatabaseError):  # any table may be absent
+                database.execute(statement)

@@ -1,0 +1,94 @@
+"""Running the program under Nsight Systems."""
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.launch.child import Child
+from gpuprof_auto.rundir.layout import RunDirectory
+from gpuprof_auto.rundir.names import NSYS_CAPTURE_RANGE
+
+_SHIM = Path(__file__).with_name("nsys_shim.py")
+_FLAGS = (
+    "--trace=cuda,nvtx",
+    "--trace-fork-before-exec=true",  # or forked workers leave nothing
+    "--cuda-graph-trace=node",  # or a decode step is one opaque graph
+    "--sample=none",  # sampling needs privileges that containers lack
+    "--cpuctxsw=none",
+    "--kill=none",
+    "--wait=primary",
+    "--export=sqlite",
+)
+_WINDOW_FLAGS = ("--capture-range=nvtx", f"--nvtx-capture={NSYS_CAPTURE_RANGE}", "--capture-range-end=repeat")
+
+
+def find_nsys(environ: Mapping[str, str]) -> str:
+    if not (found := shutil.which("nsys", path=environ.get("PATH"))):
+        raise InputError(
+            "--nsys needs Nsight Systems' nsys on PATH: get it at https://developer.nvidia.com/nsight-systems"
+        )
+    return found
+
+
+def nsys_command(environ: Mapping[str, str], run: RunDirectory, has_windows: bool) -> list[str]:
+    nsys = find_nsys(environ)
+    command = [
+        nsys,
+        "profile",
+        *_FLAGS,
+        *_WINDOW_FLAGS * has_windows,
+        f"--output={str(run.nsys_stem).replace('%', '%%')}",
+    ]
+    if b"--discard-environment" in subprocess.run([nsys, "profile", "--help"], capture_output=True).stdout:
+        command.append("--discard-environment=true")
+    return command
+
+
+class ChildUnderNsys(Child):
+    """nsys gets a session of its own: on Ctrl-C it would end the program before the program could react."""
+
+    def __init__(
+        self, nsys: Sequence[str], log: Path, command: Sequence[str], environ: Mapping[str, str]
+    ) -> None:
+        self._log = log
+        reading_fd, writing_fd = os.pipe()
+        self._reports = os.fdopen(reading_fd)
+        passed = [writing_fd, *map(os.dup, range(3))]
+        for fd in passed:
+            os.set_inheritable(fd, True)
+        super().__init__([*nsys, sys.executable, "-IS", str(_SHIM), *map(str, passed), *command], environ)
+        for fd in passed:
+            os.close(fd)
+        if not (line := self._reports.readline()):
+            super().wait()
+            raise InputError(
+                f"nsys did not start the program: {log.read_text(errors='replace').strip()[-500:]}"
+            )
+        self._program_pid = int(line)
+
+    def wait(self) -> int:
+        """Until nsys has written its reports too."""
+        nsys_status = super().wait()
+        return int(self._reports.readline() or nsys_status)
+
+    def _spawn(self, command: Sequence[str], environ: Mapping[str, str]) -> int:
+        quiet = [
+            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+            (os.POSIX_SPAWN_OPEN, 1, str(self._log), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600),
+            (os.POSIX_SPAWN_DUP2, 1, 2),
+        ]
+        return os.posix_spawn(
+            command[0], list(command), environ, file_actions=quiet, setsid=True, setsigmask=()
+        )
+
+    def _forward(self, number: int) -> None:
+        with suppress(OSError):  # it may have ended, while nsys goes on
+            if self._was_for_group(number):
+                os.killpg(os.getpgid(self._program_pid), number)
+            else:
+                os.kill(self._program_pid, number)

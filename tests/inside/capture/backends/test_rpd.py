@@ -1,0 +1,80 @@
+"""The RPD activity, against a double of AMD's tracer."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import tests.support.rpd
+from tests.support import perfetto
+from tests.support.programs import Trace
+from tests.support.snippets import DECODE, TOKEN_LOOP
+
+LAUNCHING = """
+    import ctypes, os
+    kernel = f"kernel of rank {os.environ.get('RANK', 0)}".encode()
+    model.register_forward_hook(lambda *_: ctypes.CDLL(None).launch_kernel(kernel) and None)
+"""
+
+
+@pytest.fixture
+def tracer(project):
+    """The variables that find the library and, as with older tracers, the package that makes the tables."""
+    source = Path(tests.support.rpd.__file__)
+    folder = project.write("rocm/rocpd/tables.py", source.read_text()).parents[1]
+    create = "import sqlite3, sys; from .tables import *; create_tables(sqlite3.connect(sys.argv[2]), 2)"
+    project.write("rocm/rocpd/schema.py", create)
+    library = ["-o", folder / "librpd_tracer.so", source.with_name("rpd_tracer.c"), "-l:libsqlite3.so.0"]
+    subprocess.run(["gcc", "-shared", "-fPIC", *library], check=True)
+    return {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": str(folder)}
+
+
+def test_each_rank_and_stage_gets_its_share_of_the_database_though_killed(project, tracer):
+    project.write("main.py", TOKEN_LOOP, LAUNCHING, "generate(3); generate(3); os.kill(os.getpid(), 9)")
+    ranks = ("sh", "-c", "for n in 0 1; do RANK=$n WORLD_SIZE=2 python main.py & done; wait")
+    options = "--activities rpd --capture prefill:1,decode:4 --span __main__:generate --layers 1"
+    run = project.profile(options, *ranks, **tracer)
+    assert run.warnings == [] and [status for status, _ in run.captured()] == ["complete"] * 4
+    for rank in (0, 1):
+        decode = run.trace(f"id-TP-{rank}-DECODE")
+        assert decode.steps == [DECODE] * 4 and decode.spans.count("head") == 4
+        assert decode.names("kernel") == [f"kernel of rank {rank}"] * 4
+        assert decode.names("gpu_user_annotation").count(DECODE) == 4
+        assert len(run.trace(f"id-TP-{rank}-EXTEND").names("kernel")) == 1
+    assert perfetto.query(
+        run.directory / "merged-id-DECODE.trace.json.gz", "select count(*) n from flow"
+    ) == [[(8,)]]
+    assert (run.directory / "trace.rpd").exists()
+
+
+def test_beside_torchs_cpu_trace(project, tracer):
+    project.write("main.py", TOKEN_LOOP, LAUNCHING, "generate(); print(os.environ['LD_PRELOAD'])")
+    run = project.profile("--activities rpd,cpu --capture decode:2", **tracer, LD_PRELOAD="libm.so.6")
+    assert run.stdout.startswith("libm.so.6:") and run.stdout.endswith("/librpd_tracer.so\n")
+    assert (
+        run.trace("id-*").steps
+        == Trace(run.directory / "rpd-id-TP-0-DECODE.trace.json.gz").steps
+        == [DECODE] * 2
+    )
+
+
+def test_a_flush_that_hangs_costs_the_captures_only(project, tracer):
+    project.write("main.py", TOKEN_LOOP, LAUNCHING, "print(len(generate()))")
+    run = project.profile("--activities rpd --capture decode:2:repeat=2", **tracer, RPD_DOUBLE_HANGS="1")
+    assert (run.stdout, run.warnings) == ("8\n", ["rpd-flush", "capture-failed"])
+    assert "still flushing an earlier capture" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--activities RPD", "build it from https://github.com/ROCm/rocmProfileData"),
+        ("--activities RPD,GPU", "GPU and RPD cannot be combined: a GPU's driver serves one tracer"),
+        ("--activities gpu,cuda_profiler", "GPU and CUDA_PROFILER cannot be combined"),
+        ("--nsys --activities cpu", "--nsys cannot be combined with CPU"),
+        ("--memory-saver", "pip install torch-memory-saver"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_the_program_starts(project, options, message):
+    assert message in project.profile(options, "touch", "started", expect=2).stderr
+    assert list(project.path.iterdir()) == []

@@ -1,0 +1,58 @@
+"""Versions and layouts of vLLM that need a GPU. Its objects are doubles here; tests/engines has the real engine."""
+
+from types import SimpleNamespace as Fields
+
+import pytest
+
+from gpuprof_auto.inside.engines import vllm
+from gpuprof_auto.rundir.names import Rank
+
+
+def describe(tokens, new=(), finished=(), **running):
+    output = Fields(
+        num_scheduled_tokens=tokens,
+        total_num_scheduled_tokens=sum(tokens.values()),
+        scheduled_new_reqs=[Fields(req_id=name, prompt_token_ids=[0] * length) for name, length in new],
+        scheduled_cached_reqs=Fields(**running),
+        finished_req_ids=finished,
+    )
+    step = vllm.describe_batch(None, output)
+    return step.label if step.is_real else None
+
+
+def test_0_10_has_only_prompt_lengths_to_go_by():
+    assert [
+        describe({"a": 1, "b": 63}, new=[("a", 1), ("b", 65)], req_ids=[], num_computed_tokens=[]),
+        describe({"a": 1, "b": 2}, req_ids=["a", "b"], num_computed_tokens=[1, 63]),
+        describe({"a": 1, "b": 1}, req_ids=["a", "b"], num_computed_tokens=[2, 65]),
+        describe({}, finished=["a", "b"], req_ids=[], num_computed_tokens=[]),
+    ] == ["step[EXTEND bs=2 toks=64]", "step[MIXED bs=2]", "step[DECODE bs=2]", None]
+    assert not vllm._prompt_lengths
+
+
+def test_speculative_decoding_is_decode():
+    assert describe({"a": 5}, num_output_tokens=[7]) == "step[DECODE bs=1]"
+
+
+@pytest.mark.parametrize("name", ["_warmup_0_", "_context_warmup_3_", "_v2_mixed_warmup_decode"])
+def test_the_v2_runners_invented_batches_are_no_steps(name):
+    assert describe({name: 8}, new=[(name, 8)], num_output_tokens=[]) is None
+    assert describe({f"cmpl-{name}": 8}, new=[(name, 8)], num_output_tokens=[]) is not None
+
+
+@pytest.mark.parametrize(
+    ("rank", "fields", "expected"),
+    [
+        (3, {"pipeline_parallel_size": 2}, Rank(3, 4, tp=1, pp=1)),
+        (
+            1,
+            {"data_parallel_size": 4, "data_parallel_rank": 2, "enable_expert_parallel": True},
+            Rank(5, 8, 1, 2, ep=5),
+        ),
+        (0, {"data_parallel_index": 1}, Rank(2, 4, tp=0, dp=1)),
+    ],
+)
+def test_ranks(rank, fields, expected):
+    sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 1, "data_parallel_size": 1}
+    config = Fields(**sizes | {"data_parallel_rank": 0, "enable_expert_parallel": False} | fields)
+    assert vllm.read_rank(rank, config) == expected
