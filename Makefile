@@ -20,7 +20,7 @@ test: .venv/installed-dev
 test-engines: engines
 	tests/engines/loopback.sh $(BIN)/pytest -n $(JOBS) -m engines tests/engines
 
-test-gpu: .venv/installed-dev
+test-gpu: .venv/installed-test-gpu
 	$(BIN)/pytest -m gpu tests/gpu
 
 lint: .venv/installed-dev

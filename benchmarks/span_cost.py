@@ -15,7 +15,9 @@ TIMING_PROGRAM = Path(__file__).with_name("programs") / "time_spans.py"
 
 def measure(case: str, mode: str, target: float, **variables: str) -> Ratio:
     output = subprocess.check_output(
-        ["python", TIMING_PROGRAM, mode], env=sglang.environment("1.0.1", **variables), text=True
+        ["python", TIMING_PROGRAM, mode],
+        env=sglang.environment("1.0.1", KINETO_LOG_LEVEL="6", **variables),
+        text=True,
     )
     added_ns = json.loads(output.splitlines()[-1])
     return Ratio(case, added_ns["gpuprof"], added_ns["sglang"], "ns", target)

@@ -8,7 +8,7 @@ from typing import Any
 import wrapt
 
 from gpuprof_auto.inside import torch_api
-from gpuprof_auto.inside.spans.wrappers import Function, wrap_descriptor
+from gpuprof_auto.inside.spans.wrappers import Args, Function, Kwargs, Scope, wrap, wrap_descriptor
 
 
 class Patch:
@@ -34,6 +34,18 @@ class Patch:
         if self._is_inherited and isinstance(self._owner, type) and _is_ordinary_function(original):
             original = _call_to_super(self._owner, self._name, original)
         return wrap_descriptor(original, decorate)
+
+
+def call_before(target: Any, path: str, callback: Callable[[], object]) -> Patch:
+    return Patch(target, path, functools.partial(wrap, scope=_Notify(callback)))
+
+
+class _Notify(Scope):
+    def __init__(self, callback: Callable[[], object]) -> None:
+        self._callback = callback
+
+    def enter(self, args: Args, kwargs: Kwargs) -> None:
+        self._callback()
 
 
 def _is_ordinary_function(function: Any) -> bool:

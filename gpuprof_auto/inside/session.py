@@ -10,6 +10,7 @@ from gpuprof_auto.inside import torch_api
 from gpuprof_auto.inside.capture.other_profilers import watch_other_profilers
 from gpuprof_auto.inside.guard import Fuse, say
 from gpuprof_auto.inside.journal import journal
+from gpuprof_auto.inside.patches import call_before
 from gpuprof_auto.inside.probes.attach import AttachedTable
 from gpuprof_auto.inside.probes.main_script import MainScriptWatcher
 from gpuprof_auto.inside.probes.plug_ins import plug_in_tables
@@ -60,14 +61,13 @@ def _start(settings: Settings, undo: ExitStack) -> None:
     journal.point_at(_run_directory(settings))
     stepper.configure(settings)
     undo.callback(lambda: stepper.capturer.close())
-    layers.configure(settings)
     own = settings.user_tables()
     plug_ins = plug_in_tables()
     # Before any probe wraps a method that it inherits from Module.
     if not any(map(_packages_with_steps, own)):
         _find_steps_by_root_module(plug_ins, undo)
-    undo.callback(layers.configure, Settings())
-    _once_torch_is_imported(lambda _: layers.attach(only_if_gated=True), undo)
+    if settings.layers:
+        _span_layers(settings, undo)
     if settings.windows:
         _once_torch_is_imported(lambda _: _stand_aside_for_other_profilers(undo), undo)
     own_attached = []
@@ -105,6 +105,18 @@ def _find_steps_by_root_module(plug_ins: list[ProbeTable], undo: ExitStack) -> N
     for package in set(_SERVING_ENGINES).union(*map(_packages_with_steps, plug_ins)):
         torch_api.when_imported(package, lambda _: steps.switch_off(), "leaving the steps to the engine")
     _once_torch_is_imported(steps.install, undo)
+
+
+def _span_layers(settings: Settings, undo: ExitStack) -> None:
+    def pin_before_compiling(module: Any) -> None:
+        undo.callback(call_before(module, torch_api.COMPILE_BEGINS.attribute, layers.pin).undo)
+
+    layers.configure(settings)
+    undo.callback(layers.configure, Settings())
+    _once_torch_is_imported(lambda _: layers.update(), undo)
+    torch_api.when_imported(
+        torch_api.COMPILE_BEGINS.module, pin_before_compiling, "--layers under torch.compile"
+    )
 
 
 def _stand_aside_for_other_profilers(undo: ExitStack) -> None:

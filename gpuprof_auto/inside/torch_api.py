@@ -11,6 +11,7 @@ from typing import Any
 import wrapt
 
 from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.settings.probe_table import Location
 
 torch: Any = None
 
@@ -70,6 +71,7 @@ def disown_profiler() -> None:
     set_profiler_flag(False)
 
 
+COMPILE_BEGINS = Location("torch._dynamo.eval_frame", "OptimizeContext.__init__")
 MODULE_CALL_NAME = "_wrapped_call_impl"  # the function behind Module.__call__
 
 # What every profiler built on torch.autograd.profiler calls as it comes and goes.

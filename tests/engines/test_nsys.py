@@ -21,7 +21,7 @@ WORKERS = """
 
     def work(rank, barrier):
         os.environ.update(RANK=str(rank), WORLD_SIZE="2")
-        model.register_forward_hook(lambda *_: barrier.wait() and None)  # as a collective would
+        model.register_forward_hook(lambda *_: [barrier.wait(), None][1])  # as a collective would
         generate(6)
         print("profiler on:", torch.autograd._profiler_enabled(), flush=True)
 

@@ -3,25 +3,9 @@
 import pytest
 
 from tests.support import transformers_programs
-from tests.support.snippets import DECODE
+from tests.support.snippets import DECODE, GPU_LOOP
 
 pytestmark = pytest.mark.gpu
-
-# Prefill alone runs sin and decode alone cos, behind enough queued work that the GPU lags the host.
-GPU_LOOP = """
-    import torch
-
-    weights = torch.randn(4096, 4096, device="cuda")
-
-    def step(input_ids):
-        product = weights @ weights
-        return product.sin() if input_ids.shape[1] > 1 else product.cos()
-
-    def generate(new_tokens):
-        for length in [4] + [1] * new_tokens:
-            result = step(torch.ones(2, length, dtype=torch.long))
-        return result.sum().item()
-"""
 
 
 def kernels(trace, word):

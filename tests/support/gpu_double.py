@@ -1,4 +1,4 @@
-"""Makes a CPU build of torch answer as if it had a GPU, and logs what it is asked. tests/gpu has the real checks."""
+"""Makes a CPU build of torch answer as if it had a GPU, and logs what it is asked."""
 
 # Each double is checked against the signature of the real function that it replaces.
 _DOUBLE = """
@@ -12,7 +12,12 @@ _DOUBLE = """
 
     def double(owner, name, function, real=None):
         signature = inspect.signature(real or getattr(owner, name))
-        setattr(owner, name, lambda *args, **kwargs: (signature.bind(*args, **kwargs), function(*args, **kwargs))[1])
+
+        def checked(*args, **kwargs):
+            signature.bind(*args, **kwargs)
+            return function(*args, **kwargs)
+
+        setattr(owner, name, checked)
 
     def dump(filename):
         log("snapshot")

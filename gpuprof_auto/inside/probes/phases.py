@@ -14,6 +14,7 @@ from gpuprof_auto.rundir.records import Details, PhaseBegan, PhaseEnded
 _MOST_RECORDED = 1000  # for each probe: a trainer may send weights tensor by tensor, for days
 
 _numbers = count(1)
+_under_way: set[str] = set()  # by label: one of a probe's targets may call another
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,12 @@ class PhaseScope(Scope):
     def __init__(self, span: Span, details: Callable[..., object] | None, fuse: Fuse) -> None:
         self._span, self._details, self._fuse = span, details, fuse
         self._recorded = 0
-        self._under_way: set[str] = set()  # one of a probe's targets may call another
 
     def enter(self, args: Args, kwargs: Kwargs) -> _Phase | None:
         return self._fuse.call(self._begin, args, kwargs)
 
     def exit(self, entered: _Phase) -> None:
-        self._under_way.discard(entered.label)
+        _under_way.discard(entered.label)
         self._fuse.call(self._end, entered)
         Span.close(entered.opened)
 
@@ -47,9 +47,9 @@ class PhaseScope(Scope):
             return None
         details = _checked(self._details(*args, **kwargs)) if self._details else {}
         listed = " ".join(f"{key}={value}" for key, value in details.items())
-        if (label := self._span.name + f"[{listed}]" * bool(listed)) in self._under_way:
+        if (label := self._span.name + f"[{listed}]" * bool(listed)) in _under_way:
             return None
-        self._under_way.add(label)
+        _under_way.add(label)
         number, free_bytes = next(_numbers) if is_recorded else None, accelerator.free_bytes()
         if number is not None:
             self._recorded += 1

@@ -20,13 +20,13 @@ class LayerSpans(Scope):
         self.configure(Settings())
 
     def configure(self, settings: Settings) -> None:
-        self.detach(even_if_gated=True)
         self._depth = settings.layers
         self._is_gated = "layers" in settings.nvtx
         self._nvtx = self._is_gated or "CUDA_PROFILER" in settings.activities
         self._fuse = Fuse("--layers")
         self._spans: dict[int, Span | None] = {}  # by id, since a module need not be hashable
-        self._has_model = False
+        self._has_model = self._is_pinned = False
+        self.set_recording(False)
 
     def add_model(self, model: Any) -> None:
         """Engines name their model, because they call its `forward` and its children would seem roots."""
@@ -34,17 +34,26 @@ class LayerSpans(Scope):
             self._has_model = True
             self._fuse.call(self._name_children, model)
 
-    def attach(self, only_if_gated: bool = False) -> None:
-        is_wanted = self._depth and torch_api.torch is not None and (self._is_gated or not only_if_gated)
+    def set_recording(self, is_recording: bool) -> None:
+        self._is_on = bool(self._depth) and (is_recording or self._is_gated)
+        self.update()
+
+    def pin(self) -> None:
+        """Compiled code guards on `Module.__call__`, so it must not change after a torch.compile."""
+        self._is_pinned = bool(self._depth)
+        self.update()
+
+    def update(self) -> None:
+        is_wanted = (self._is_on or self._is_pinned) and torch_api.torch is not None
         if is_wanted and self._patch is None:
             self._patch = Patch(torch_api.torch.nn.Module, "__call__", lambda call: wrap(call, self))
-
-    def detach(self, even_if_gated: bool = False) -> None:
-        if self._patch is not None and (even_if_gated or not self._is_gated) and self._patch.undo():
+        elif not is_wanted and self._patch is not None and self._patch.undo():
             self._patch = None
 
     def enter(self, args: Args, kwargs: Kwargs) -> OpenSpan | None:
-        if self._depth and not self._has_model and id(args[0]) not in self._spans:
+        if not self._is_on:
+            return None
+        if not self._has_model and id(args[0]) not in self._spans:
             self._fuse.call(self._name_children, args[0])
         span = self._spans.get(id(args[0]))
         return span.open() if span is not None and span.is_wanted() else None

@@ -1,4 +1,4 @@
-"""torch-memory-saver needs CUDA, so this is a double of 0.0.10. Its probes are also resolved against the wheel."""
+"""torch-memory-saver needs CUDA, so this is a double of 0.0.10. tests/engines checks the real wheel."""
 
 import subprocess
 
@@ -31,7 +31,8 @@ PACKAGE = {
         @contextlib.contextmanager
         def configure_subprocess():
             library = str(pathlib.Path(__file__).parents[2] / "torch_memory_saver_hook_mode_preload.so")
-            with mock.patch.dict(os.environ, LD_PRELOAD=":".join(filter(None, [library, os.getenv("LD_PRELOAD")]))):
+            preload = ":".join(filter(None, [library, os.getenv("LD_PRELOAD")]))
+            with mock.patch.dict(os.environ, LD_PRELOAD=preload):
                 yield
     """,
 }
@@ -93,8 +94,8 @@ def test_preloading_keeps_what_was_there_and_happens_once(project, library):
 
 
 def test_a_library_that_would_stop_every_program_is_refused(project, library):
-    subprocess.run(["gcc", "-shared", "-o", project.path / "libcudart.so", "-xc", "/dev/null"], check=True)
-    needing = ["-Wl,--no-as-needed", f"-L{project.path}", "-lcudart"]
+    subprocess.run(["gcc", "-shared", "-o", project.path / "libabsent.so", "-xc", "/dev/null"], check=True)
+    needing = ["-Wl,--no-as-needed", f"-L{project.path}", "-labsent"]
     subprocess.run(["gcc", "-shared", "-o", library, "-xc", "/dev/null", *needing], check=True)
     stderr = project.profile("--memory-saver", "true", expect=2, PYTHONPATH=str(project.path)).stderr
-    assert "needs libcudart.so: put its folder in LD_LIBRARY_PATH" in stderr
+    assert "needs libabsent.so: put its folder in LD_LIBRARY_PATH" in stderr

@@ -1,4 +1,4 @@
-"""Versions and layouts of vLLM that need a GPU. Its objects are doubles here; tests/engines has the real engine."""
+"""What vLLM does only on a GPU. Its objects are doubles here; tests/engines has the real engine."""
 
 from types import SimpleNamespace as Fields
 

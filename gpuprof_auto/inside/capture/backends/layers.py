@@ -8,10 +8,10 @@ class LayersInPiece(Backend):
     activities = ()
 
     def start(self) -> None:
-        layers.attach()
+        layers.set_recording(True)
 
     def stop(self, keep: bool) -> None:
-        layers.detach()
+        layers.set_recording(False)
 
     def disown(self) -> None:
-        layers.detach()
+        layers.set_recording(False)

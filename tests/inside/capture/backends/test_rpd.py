@@ -13,7 +13,9 @@ from tests.support.snippets import DECODE, TOKEN_LOOP
 LAUNCHING = """
     import ctypes, os
     kernel = f"kernel of rank {os.environ.get('RANK', 0)}".encode()
-    model.register_forward_hook(lambda *_: ctypes.CDLL(None).launch_kernel(kernel) and None)
+    launch_kernel = ctypes.CDLL(None).launch_kernel
+    launch_kernel.restype = None
+    model.register_forward_hook(lambda *_: launch_kernel(kernel))
 """
 
 

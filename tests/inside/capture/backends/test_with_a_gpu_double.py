@@ -71,7 +71,7 @@ def test_gpu_means_the_accelerator_in_use_and_no_kernels_is_a_failure(project, k
     assert "decode:2 failed: it holds no GPU kernel" in run.stderr
 
 
-# As torch_npu 2.14 has them: stopping leaves raw data, and `analyse` makes a list of events with times in quotes.
+# As torch_npu 2.14 has them: stopping leaves raw data, and `analyse` makes events with times in quotes.
 TORCH_NPU = {
     "torch_npu/__init__.py": """
         import types, torch
@@ -98,7 +98,8 @@ TORCH_NPU = {
         def analyse(profiler_path):
             (raw,) = pathlib.Path(profiler_path).glob("*/raw")
             names, ns = json.loads(raw.read_text())
-            event = dict(ph="X", name="MatMul", pid=3, tid=2, ts=f"{ns // 1000}.{ns % 1000:03}", dur=1, args={"of": names})
+            ts = f"{ns // 1000}.{ns % 1000:03}"
+            event = dict(ph="X", name="MatMul", pid=3, tid=2, ts=ts, dur=1, args={"of": names})
             (output := raw.with_name("ASCEND_PROFILER_OUTPUT")).mkdir()
             (output / "trace_view.json").write_text(json.dumps([event]))
     """,
