@@ -84,6 +84,10 @@ class RunDirectory:
         return self.processes / "nsys.log"
 
     @property
+    def nsys_switches(self) -> Path:
+        return self.processes / f"nsys-{socket.gethostname()}.switches"
+
+    @property
     def bootstrap_marker(self) -> Path:
         """Exists once any Python process of the run has loaded gpuprof."""
         return self.processes / "bootstrapped"

@@ -23,6 +23,7 @@ WORKERS = """
         os.environ.update(RANK=str(rank), WORLD_SIZE="2")
         model.register_forward_hook(lambda *_: [barrier.wait(), None][1])  # as a collective would
         generate(6)
+        barrier.wait()  # nsys waits half a minute for a process that has gone
         print("profiler on:", torch.autograd._profiler_enabled(), flush=True)
 
     if __name__ == "__main__":
@@ -50,13 +51,19 @@ def ranges(export):
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_each_window_gets_a_report_with_its_steps_from_every_worker(project, with_nsys, method):
     project.write("main.py", TOKEN_LOOP, WORKERS.replace("METHOD", repr(method)))
-    run = project.profile("--nsys --capture prefill:1,decode:3:start_step=3 --layers 1", **with_nsys)
+    run = project.profile(
+        "--nsys --capture prefill:1,decode:3:start_step=3,decode:1:start_step=6 --layers 1", **with_nsys
+    )
     assert (run.stdout, run.trace_names, run.warnings) == ("profiler on: False\n" * 2, [], [])
     assert run.manifest["nsys_reports"] == [
-        f"nsys.{n}.{end}" for n in (1, 2) for end in ("nsys-rep", "sqlite")
+        f"nsys.{n}.{end}" for n in (1, 2, 3) for end in ("nsys-rep", "sqlite")
     ]
     pids = [worker["pid"] for worker in run.manifest["ranks"]]
-    for export, step, count in (("nsys.1.sqlite", PREFILL, 1), ("nsys.2.sqlite", DECODE, 3)):
+    for export, step, count in (
+        ("nsys.1.sqlite", PREFILL, 1),
+        ("nsys.2.sqlite", DECODE, 3),
+        ("nsys.3.sqlite", DECODE, 1),
+    ):
         assert ranges(run.directory / export) == {
             (pid, name): count for pid in pids for name in (step, "embed", "head")
         }

@@ -25,8 +25,9 @@ def test_what_was_asked_for_and_cannot_work_fails(project):
     spans = "--span=app:Model.forward,app:Model.froward,__main__:step"
     found = checks(project, "--activities=rpd,mem", "-o", "/proc/run", spans, expect=1)
     failed = {name for name, (status, _) in found.items() if status == "failed"}
-    assert failed >= {"RPD", "/proc/run", "your code"} and "--nsys" not in failed
-    assert "1 of 2 probes found in the source; missing Model.froward; 1 in __main__" in found["your code"][1]
+    assert failed >= {"RPD", "/proc/run"} and "--nsys" not in failed
+    unseen = "not seen, so checked only in the run: Model.froward, step"
+    assert found["your code"] == ("unsure", f"1 of 3 probes found in the source; {unseen}")
 
 
 def test_an_engine_whose_methods_have_moved_is_found_without_importing_it(project):

@@ -50,6 +50,11 @@ def test_signal_state_and_open_files_are_inherited_unchanged(project):
     assert state("gpuprof-run") == state("")
 
 
+def test_the_c_locale_stays(project):
+    unset = ("env", "-u", "LANG", "-u", "LC_ALL", "-u", "LC_CTYPE")
+    assert project.run(*unset, "gpuprof-run", "sh", "-c", "echo [$LC_CTYPE]").stdout == "[]\n"
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL, signal.SIGSEGV])
 def test_death_by_signal(project, number):
     project.profile("", "sh", "-c", f"kill -{int(number)} $$", expect=-number)

@@ -65,7 +65,12 @@ def notice_idle(*args: Any, **kwargs: Any) -> None:
 def _later_prompt_chunks(scheduler_output: Any) -> int:
     running = scheduler_output.scheduled_cached_reqs
     if hasattr(running, "num_output_tokens"):
-        return int(running.num_output_tokens.count(0))
+        tokens, drafts = scheduler_output.num_scheduled_tokens, scheduler_output.scheduled_spec_decode_tokens
+        if scheduler_output.total_num_scheduled_tokens == len(tokens):
+            return int(running.num_output_tokens.count(0))
+        # After preemption, a request that has output computes its whole context again.
+        progress = zip(running.req_ids, running.num_output_tokens, strict=True)
+        return sum(not output or tokens[name] > 1 + len(drafts.get(name, ())) for name, output in progress)
     for request_id in scheduler_output.finished_req_ids:
         _prompt_lengths.pop(request_id, None)
     for request in scheduler_output.scheduled_new_reqs:

@@ -1,8 +1,10 @@
 """What the commands share: the options that set variables, and the way that errors and news are shown."""
 
 import os
+import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -34,6 +36,7 @@ def long_work() -> Iterator[None]:
     """Import NumPy and Arrow within this block: --help should not wait for them."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we never use them, and they spin as they start
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own keeps 40 MB of freed memory
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that unfinished files are removed
     with progress.shown():
         yield
 
@@ -65,6 +68,8 @@ def setting_options(callback: _Callback) -> _Callback:
 def environment_with(flags: dict[str, Any]) -> dict[str, str]:
     """Our environment, with each flag that was given written into its variable."""
     environ = dict(os.environ)
+    if b"LC_CTYPE=" not in Path("/proc/self/environ").read_bytes():
+        environ.pop("LC_CTYPE", None)  # Python sets it for itself in the C locale
     for option in OPTIONS:
         value = flags.get(option.field)
         if value in (None, False, ()):

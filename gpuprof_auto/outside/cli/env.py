@@ -8,6 +8,7 @@ import click
 
 from gpuprof_auto.outside.cli.common import Command, environment_with, say, setting_options
 from gpuprof_auto.outside.launch.environment import prepare_run
+from gpuprof_auto.outside.launch.nsys import nsys_options
 from gpuprof_auto.settings.options import load_settings
 
 
@@ -29,6 +30,10 @@ def env(as_json: bool, **flags: Any) -> None:
     variables = {"GPUPROF_DISABLE": "1"}
     if not settings.disable:
         run, variables = prepare_run(settings, environ, None)
+        if settings.nsys:
+            say(
+                f"start the workers with nsys {shlex.join(nsys_options(run, bool(settings.windows)))} COMMAND"
+            )
         say(f"afterwards, get the traces with: gpuprof finish {shlex.quote(str(run.path))}")
     if as_json:
         click.echo(json.dumps(variables, indent=2))

@@ -26,6 +26,8 @@ from gpuprof_auto.settings.engine_tables import (
 from gpuprof_auto.settings.options import Settings
 from gpuprof_auto.settings.probe_table import ProbeTable
 
+Status = Literal["ok", "absent", "unsure", "failed"]
+
 _TORCH_LIMIT_S = 120
 
 
@@ -33,7 +35,7 @@ _TORCH_LIMIT_S = 120
 class Check:
     section: Literal["engines", "back ends", "output"]
     name: str
-    status: Literal["ok", "absent", "failed"]
+    status: Status
     detail: str
 
 
@@ -59,14 +61,16 @@ def _engines(settings: Settings) -> Iterator[Check]:
 
 def _probes(table: ProbeTable, version: str | None, sources: Sources) -> Check:
     expected = [probe for probe in table.probes if probe.expected_in(version)]
-    in_script = [probe for probe in expected if any(at.module == "__main__" for at in probe.at)]
-    missing = [p.name for p in expected if p not in in_script and not any(map(sources.defines, p.at))]
-    findable = len(expected) - len(in_script)
-    parts = [version or "", f"{findable - len(missing)} of {counted(findable, 'probe')} found in the source"]
-    parts += [f"missing {', '.join(missing)}"] * bool(missing)
-    parts += [f"{len(in_script)} in __main__ not checked"] * bool(in_script)
+    lacking = [probe.name for probe in expected if not any(map(sources.defines, probe.at))]
+    found = f"{len(expected) - len(lacking)} of {counted(len(expected), 'probe')} found in the source"
+    # An engine's table says where each target is defined; a user's may be inherited or re-exported.
+    is_sure = table.engine is not None
+    lack = [
+        f"{'missing' if is_sure else 'not seen, so checked only in the run:'} {', '.join(lacking)}"
+    ] * bool(lacking)
+    status: Status = "ok" if not lacking else "failed" if is_sure else "unsure"
     return Check(
-        "engines", table.engine or "your code", "failed" if missing else "ok", "; ".join(filter(None, parts))
+        "engines", table.engine or "your code", status, "; ".join(filter(None, [version, found, *lack]))
     )
 
 

@@ -23,7 +23,12 @@ def merge_captures(
     by_name: defaultdict[str, dict[int, str]] = defaultdict(dict)
     for capture in captures:
         if capture.file and capture.id and capture.stage and capture.rank is not None:
-            by_name[merged_name(settings.prefix, capture.id, capture.stage)][capture.rank] = capture.file
+            traces = [file for file in (capture.file, *capture.other_files) if file.endswith(TRACE_SUFFIX)]
+            # RPD's trace, where it lies beside torch's, is on another clock.
+            for file, prefix in zip(
+                traces, (settings.prefix, "-".join(filter(None, ["rpd", settings.prefix]))), strict=False
+            ):
+                by_name[merged_name(prefix, capture.id, capture.stage)][capture.rank] = file
     outcomes = [outcome for outcome in earlier if outcome.file]
     done = {tuple(outcome.sources) for outcome in outcomes}
     for name, files in by_name.items():

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from gpuprof_auto.rundir.layout import RunDirectory
 
-# Where an export keeps each process's environment and arguments, which may hold keys.
+# Where an export keeps each process's environment and arguments, which may hold keys. Lists are split by NUL.
 _SCRUB = (
     "delete from TARGET_INFO_SYSTEM_ENV where name like '%Environment%'",
+    "delete from StringIds where instr(cast(value as blob), x'00') or value like '%GPUPROF_DIR=%'",
     "delete from META_DATA_CAPTURE where name like '%ENVIRONMENT%' or name like '%ARGUMENT%'",
 )
 
@@ -26,6 +27,8 @@ def collect_nsys_reports(run: RunDirectory) -> list[str]:
 
 def _scrub(export: Path) -> None:
     with closing(sqlite3.connect(export, isolation_level=None)) as database:
-        for statement in ("pragma secure_delete = on", *_SCRUB):
+        for statement in _SCRUB:
             with suppress(sqlite3.DatabaseError):  # any table may be absent
                 database.execute(statement)
+        if database.total_changes:
+            database.execute("vacuum")  # copies linger in pages that are no longer in use

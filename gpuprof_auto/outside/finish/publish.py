@@ -70,8 +70,8 @@ class Publisher:
             },
         }
         try:
-            self._write_framework_trace(entry, log, pieces, name, header)
             self._write_rpd_trace(entry, process.pid, pieces, name, header)
+            self._write_framework_trace(entry, log, pieces, name, header)
             self._move_snapshots(entry, log, pieces, name)
         except (InputError, OSError) as error:  # not recorded, so that `gpuprof finish` tries again
             entry.problem = f"its pieces remain in {log.folder.path}: {error}"
@@ -96,9 +96,11 @@ class Publisher:
             from gpuprof_auto.outside.finish.pieces import join_pieces
 
             contents, activities = join_pieces(paths, self._run.path / name, header), pieces[0].activities
-            entry.file, entry.repairs = name, contents.repairs
+            entry.file, entry.repairs = name, entry.repairs + contents.repairs
             if "NPU" not in activities:  # its categories are its own
-                entry.problem = _problem(contents, pieces, "GPU" in activities, "CPU" in activities)
+                entry.problem = entry.problem or _problem(
+                    contents, pieces, "GPU" in activities, "CPU" in activities
+                )
 
     def _write_rpd_trace(
         self, entry: Published, pid: int, pieces: list[PieceWritten], name: str, header: dict[str, Any]
@@ -107,16 +109,19 @@ class Publisher:
             return
         from gpuprof_auto.outside.finish.rpd_pieces import write_rpd_capture
 
-        name = f"rpd-{name}" if entry.file else name
+        is_alone = "CPU" not in pieces[0].activities
+        name = name if is_alone else f"rpd-{name}"
+        database = self._rpd_database
         try:
-            contents = write_rpd_capture(self._rpd_database, pid, pieces, self._run.path / name, header)
+            contents = write_rpd_capture(database, pid, pieces, self._run.path / name, header)
         except InputError as error:
             entry.problem = f"RPD: {error}"
             return
-        if entry.file:
-            entry.other_files.append(name)
-        entry.file, entry.repairs = entry.file or name, entry.repairs + contents.repairs
-        entry.problem = entry.problem or _problem(contents, pieces, has_gpu=True, has_spans=False)
+        entry.file, entry.other_files = (name, []) if is_alone else (None, [name])
+        entry.repairs, entry.problem = (
+            contents.repairs,
+            _problem(contents, pieces, has_gpu=True, has_spans=False),
+        )
 
     def _move_snapshots(
         self, entry: Published, log: ProcessLog, pieces: list[PieceWritten], name: str

@@ -9,7 +9,8 @@ from gpuprof_auto.rundir.layout import RunDirectory
 
 _NO_PYTHON = (
     "nothing was profiled: no Python process loaded gpuprof. It has to be installed in the program's own"
-    " environment, and the program must keep PYTHONPATH and not run under python -I, -E or -S"
+    " environment, and the program must keep PYTHONPATH and not run under python -I, -E or -S."
+    " If it was left running in the background, use gpuprof finish when it ends"
 )
 _NO_STEPS = (
     "no steps were found: no known engine ran a batch and no torch module was called."

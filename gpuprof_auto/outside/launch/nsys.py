@@ -35,15 +35,13 @@ def find_nsys(environ: Mapping[str, str]) -> str:
     return found
 
 
+def nsys_options(run: RunDirectory, has_windows: bool) -> list[str]:
+    output = str(run.nsys_stem).replace("%", "%%")
+    return ["profile", *_FLAGS, *_WINDOW_FLAGS * has_windows, f"--output={output}"]
+
+
 def nsys_command(environ: Mapping[str, str], run: RunDirectory, has_windows: bool) -> list[str]:
-    nsys = find_nsys(environ)
-    command = [
-        nsys,
-        "profile",
-        *_FLAGS,
-        *_WINDOW_FLAGS * has_windows,
-        f"--output={str(run.nsys_stem).replace('%', '%%')}",
-    ]
+    command = [nsys := find_nsys(environ), *nsys_options(run, has_windows)]
     if b"--discard-environment" in subprocess.run([nsys, "profile", "--help"], capture_output=True).stdout:
         command.append("--discard-environment=true")
     return command

@@ -34,15 +34,15 @@ class Offset(NamedTuple):
 class Clocks:
     """Sees one trace at a time. If a later one shows that earlier ones were misplaced, `is_stale` is set."""
 
-    def __init__(self) -> None:
+    def __init__(self, origins: list[Origin]) -> None:
+        self._origins = [origin for origin in origins if origin.is_rank]  # as far as their names tell
         self.base_ns: int | None = None
         self.is_stale = False
         self._first: Origin | None = None
-        self._first_start_ns = 0
-        self._strays: dict[Path, int] = {}
+        self._eras: list[tuple[int, Origin]] = []  # the first trace on each clock, of those days apart
         self._nodes: dict[_Node, Origin] = {}
         self._offsets: dict[_Node, Offset] = {}
-        self._references: dict[tuple[Any, ...], _Ends] = {}
+        self._references: dict[tuple[Any, ...], tuple[Origin, _Ends]] = {}
 
     def shift_ns(self, trace: Trace, origin: Origin) -> int:
         """What to add to the trace's times."""
@@ -50,20 +50,19 @@ class Clocks:
         start_ns = zero_ns + trace.time_range_ns()[0]
         if self.base_ns is None:
             self.base_ns = start_ns // _DAY_NS * _DAY_NS - _REACH_NS
-            self._first_start_ns = start_ns
-        if abs(distance_ns := start_ns - self._first_start_ns) > _REACH_NS:
-            self._strays[origin.path] = abs(distance_ns) // _DAY_NS
-            zero_ns -= distance_ns
-        else:
-            self._strays.pop(origin.path, None)
-        return zero_ns - self.base_ns
+            self._eras.append((start_ns, origin))
+        era_ns = next((era_ns for era_ns, _ in self._eras if abs(start_ns - era_ns) <= _REACH_NS), None)
+        if era_ns is None:
+            self._eras.append((era_ns := start_ns, origin))
+        return zero_ns - (era_ns - self._eras[0][0]) - self.base_ns
 
     def notes(self) -> list[str]:
         assert self._first is not None
         names = [origin.node_name for origin in self._nodes.values()]
         notes = [
-            f"{path} is {days:,} days from the first trace, so it is drawn as if they began together"
-            for path, days in self._strays.items()
+            f"{origin.path} is {abs(start_ns - self._eras[0][0]) // _DAY_NS:,} days from the first trace,"
+            " so it and any on its clock are drawn as if they began together"
+            for start_ns, origin in self._eras[1:]
         ]
         for node, origin in list(self._nodes.items())[1:]:
             name = origin.node_name if names.count(origin.node_name) == 1 else str(origin.path.parent)
@@ -87,20 +86,31 @@ class Clocks:
         self._first = self._first or origin
         was_placed = origin.node in self._nodes
         self._nodes.setdefault(origin.node, origin)
-        # Pipeline stages have collectives of their own.
-        group = (origin.capture, origin.axes.get("PP"))
+        group = (origin.capture, origin.axes.get("PP"), origin.world_size)  # a stage has its own collectives
         is_known = origin.node == self._first.node or origin.node in self._offsets
-        reference = None if is_known else self._references.get(group)
-        if reference and (offset := estimate_offset(reference, _collective_ends(trace, 0))):
-            is_one_host = origin.host is not None and origin.host == self._first.host
-            is_noise = abs(offset.ns) <= (_SAME_HOST_NS if is_one_host else 2 * offset.spread_ns)
-            self._offsets[origin.node] = offset._replace(ns=0) if is_noise else offset
-            self.is_stale |= was_placed and not is_noise
-            is_known = True
+        if not is_known and group in self._references:
+            peer, ends = self._references[group]
+            offset = estimate_offset(ends, _collective_ends(trace, 0)) if self._talked(peer, origin) else None
+            if offset is not None:
+                is_one_host = origin.host is not None and origin.host == self._first.host
+                is_noise = abs(offset.ns) <= (_SAME_HOST_NS if is_one_host else 2 * offset.spread_ns)
+                self._offsets[origin.node] = offset._replace(ns=0) if is_noise else offset
+                self.is_stale |= was_placed and not is_noise
+                is_known = True
         offset_ns = self._offsets[origin.node].ns if origin.node in self._offsets else 0
         if is_known and group not in self._references and (ends := _collective_ends(trace, offset_ns)):
-            self._references[group] = ends
+            self._references[group] = origin, ends
         return offset_ns
+
+    def _talked(self, one: Origin, other: Origin) -> bool:
+        """Whether they are two ranks of one world. Steps are so regular that any two would seem to match."""
+        alike = [origin for origin in self._origins if origin.capture == one.capture]
+        # A rank that comes twice means several servers, or captures that their names do not tell apart.
+        if len({origin.label for origin in alike}) < len(alike) or not (one.is_rank and other.is_rank):
+            return False
+        if one.axes.get("DP") != other.axes.get("DP"):  # only attention and experts are shared by replicas
+            return "EP" in one.axes or len({origin.axes.get("TP") for origin in alike}) == len(alike)
+        return one.label != other.label
 
 
 def _collective_ends(trace: Trace, offset_ns: int) -> _Ends:

@@ -10,13 +10,12 @@ from gpuprof_auto.outside.merge.clocks import Clocks
 from gpuprof_auto.outside.merge.groups import RankGroups
 from gpuprof_auto.outside.merge.missing import missing_ranks
 from gpuprof_auto.outside.readers.discovery import find_traces
-from gpuprof_auto.outside.readers.formats import read_trace
+from gpuprof_auto.outside.readers.formats import MERGE_KEY, read_trace
+from gpuprof_auto.outside.traces.model import GPU_ANNOTATION, SLICE, Trace
 from gpuprof_auto.outside.traces.origin import Origin
 from gpuprof_auto.outside.traces.tracks import Tracks
 from gpuprof_auto.outside.writer.combine import Combiner
 from gpuprof_auto.outside.writer.json_writer import Writer, open_writer
-
-_IS_MERGED = "gpuprof_merge"  # a key of the header
 
 
 class Merged(NamedTuple):
@@ -36,24 +35,26 @@ def merge(paths: Iterable[Path], output: Path) -> Merged:
     named = list(paths)
     if not named:
         raise InputError("nothing to merge: give traces, or folders of them")
-    files = [f for f in find_traces(named) if f in named or not _is_earlier_result(f, output)]
+    files = find_traces(named)
     check_output(output, files)
     origins = sorted(map(Origin.from_name, files), key=lambda origin: origin.order)
-    clocks = Clocks()
+    clocks = Clocks(origins)
     while True:
         clocks.is_stale, tracks = False, Tracks()
         try:
-            with open_writer(output, tracks) as writer:
+            with open_writer(output, tracks, leading={MERGE_KEY: True}) as writer:
                 return _Pass(writer, tracks, clocks, named).run(origins, output)
         except _Misplaced:
             continue
 
 
-def _is_earlier_result(file: Path, output: Path) -> bool:
-    try:
-        return output.exists() and file.samefile(output) and _IS_MERGED in read_trace(file).header
-    except InputError:
-        return False
+def _fingerprint(trace: Trace, origin: Origin) -> tuple[Any, ...]:
+    """The same for a trace and its unzipped or converted copy."""
+    is_recorded = trace.where(lambda kind: kind.phase == SLICE and kind.category != GPU_ANNOTATION)
+    first_ns, last_ns = (trace.base_ns + time_ns for time_ns in trace.time_range_ns(is_recorded))
+    total_ns = int(trace.events.duration_ns.sum(where=is_recorded))
+    rank = origin.label if origin.is_rank else origin.path.name.partition(".")[0]
+    return rank, origin.node, first_ns, last_ns, total_ns, int(is_recorded.sum())
 
 
 class _Pass:
@@ -61,6 +62,7 @@ class _Pass:
         self._writer, self._tracks, self._clocks, self._named = writer, tracks, clocks, named
         self._combiner, self._groups = Combiner(writer, tracks), RankGroups()
         self._read: list[Origin] = []
+        self._seen: dict[tuple[Any, ...], Path] = {}
         self._notes: list[str] = []
         self._devices: list[Any] = []
 
@@ -76,7 +78,11 @@ class _Pass:
             "baseTimeNanoseconds": self._clocks.base_ns,
             "displayTimeUnit": "ms",
             "deviceProperties": self._devices,
-            _IS_MERGED: {"ranks": ranks, "missing": missing, "clock_offsets_ns": self._clocks.offsets_ns()},
+            "gpuprof_merge": {
+                "ranks": ranks,
+                "missing": missing,
+                "clock_offsets_ns": self._clocks.offsets_ns(),
+            },
         }
         return Merged(output, self._writer.slices, ranks, missing, self._notes + self._clocks.notes())
 
@@ -88,10 +94,13 @@ class _Pass:
                 raise
             self._notes.append(f"left out {error}")
             return
-        if _IS_MERGED in trace.header and origin.path not in self._named:
+        if MERGE_KEY in trace.header:
             self._notes.append(f"left out {origin.path}: it is itself a merge")
             return
         origin = origin.with_header(trace.header)
+        if (first := self._seen.setdefault(_fingerprint(trace, origin), origin.path)) != origin.path:
+            self._notes.append(f"left out {origin.path}: it is a copy of {first}")
+            return
         self._read.append(origin)
         self._notes += [f"{origin.path}: {repair}" for repair in trace.describe_repairs()]
         if isinstance(devices := trace.header.get("deviceProperties"), list):

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gpuprof_auto.errors import InputError
-from gpuprof_auto.outside.readers.formats import looks_like_trace
+from gpuprof_auto.outside.readers.formats import is_merged, looks_like_trace
 from gpuprof_auto.rundir.layout import RunDirectory
 
 # A file with such a name is taken even if it looks wrong, so that its damage is reported.
 _TRACE_NAME = re.compile(r"\.(trace\.json|rpd)(\.gz)?$|\.nsys-rep$")
-_MADE_FROM_OTHERS = ("merged-", "timeline.trace.json", ".")
+_TIMELINE = "timeline.trace.json.gz"
 
 
 def find_traces(paths: Iterable[Path]) -> list[Path]:
@@ -30,12 +30,7 @@ def find_traces(paths: Iterable[Path]) -> list[Path]:
                     for file in _in_folder(folder)
                 ]
         if not found:
-            hint = (
-                "capture some with --capture"
-                if RunDirectory(path).manifest.exists()
-                else "give a folder that does"
-            )
-            raise InputError(f"{path} holds no traces: {hint}")
+            raise InputError(f"{path} holds no traces: {_advice(RunDirectory(path))}")
         for file in found:
             files.setdefault(file.resolve(), file)
     return list(files.values())
@@ -43,7 +38,22 @@ def find_traces(paths: Iterable[Path]) -> list[Path]:
 
 def _in_folder(folder: Path) -> Iterator[Path]:
     for file in sorted(folder.iterdir()):
-        is_exported = file.suffix == ".nsys-rep" and file.with_suffix(".sqlite").exists()
-        is_source = file.is_file() and not file.name.startswith(_MADE_FROM_OTHERS) and not is_exported
-        if is_source and (_TRACE_NAME.search(file.name) or looks_like_trace(file)):
+        is_trace = file.is_file() and (_TRACE_NAME.search(file.name) or looks_like_trace(file))
+        if is_trace and not _is_in_other_files(file):
             yield file
+
+
+def _is_in_other_files(file: Path) -> bool:
+    run = RunDirectory(file.parent)
+    if file.suffix == ".nsys-rep":
+        return file.with_suffix(".sqlite").exists()
+    if file == run.rpd_database:
+        return run.published.exists()
+    is_sglangs_merge = file.name.startswith("merged-") and "-TP-" not in file.name
+    return file.name.startswith(".") or file.name == _TIMELINE or is_sglangs_merge or is_merged(file)
+
+
+def _advice(run: RunDirectory) -> str:
+    if any(run.processes.glob("*/piece-*")):
+        return f"first run gpuprof finish {run.path}"
+    return "capture some with --capture" if run.processes.is_dir() else "give a folder that does"

@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,10 @@ from gpuprof_auto.outside.readers.rpd import read_rpd
 from gpuprof_auto.outside.readers.source import read_blocks
 from gpuprof_auto.outside.traces.model import Trace
 
+MERGE_KEY = "gpuprof_merged"  # the first key of a merged trace
+
 _SQLITE = b"SQLite format 3\0"
+_EMPTY_GZIP_BYTES = 300  # at most, with a long name in the header
 _EXPECTED = "expected a torch trace in JSON, an RPD file or an Nsight Systems SQLite export"
 _OTHER_FORMATS = {
     (b"PK\3\4", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ", b"\x1f\x8b"): "it is an archive: unpack it first",
@@ -61,6 +65,12 @@ def looks_like_trace(path: Path) -> bool:
     )
 
 
+def is_merged(path: Path) -> bool:
+    with suppress(InputError, OSError):
+        return _first_block(path).startswith(f'{{"{MERGE_KEY}"'.encode())
+    return False
+
+
 def _read(path: Path, repairs: Counter[str]) -> Trace:
     if path.exists() and not path.is_file():
         raise InputError(
@@ -72,6 +82,8 @@ def _read(path: Path, repairs: Counter[str]) -> Trace:
             return _read_database(database)
     if _as_text(start)[:1] in ("{", "["):
         return read_kineto(filter(None, read_blocks(path, repairs)), repairs)
+    if not start and path.stat().st_size > _EMPTY_GZIP_BYTES:
+        raise InputError("its gzip data is damaged from the start: copy it again")
     raise InputError(_why_not(path, start))
 
 

@@ -19,7 +19,7 @@ _Event = TypeVar("_Event")
 
 _OPENING = re.compile(r'\A\s*\[|"traceEvents"\s*:\s*\[')
 # A guess at where one event ends and the next begins. Decoding proves it right or wrong.
-_BOUNDARY = re.compile(r'\}\s*,?\s*(?=\{\s*"(?:ph|name|cat|pid|tid|ts|dur|id|args|bp)"\s*:)')
+_BOUNDARY = re.compile(r'\}\s*,?\s*(?=\{\s*"\w{1,16}"\s*:)')
 _EVENT_END = re.compile(_BOUNDARY.pattern + r'|\}[\s,]*(?=\]\s*(?:,\s*"|\}\s*\Z|\Z))')
 _BETWEEN_EVENTS = re.compile(r"[\s,]*")
 _MOST_GUESSES = 16
@@ -55,6 +55,8 @@ class JsonStream(Generic[_Event]):
         is_object = not before.lstrip().startswith("[")
         if not self._is_closed and (is_object or self._pending):  # a bare array may be left open
             self._repairs["it is cut short; the events before the cut were read"] = 1
+        if self._is_closed and _OPENING.search(self._pending):
+            self._repairs["a second trace follows the first in it, and was not read"] = 1
         if is_object:
             after = self._pending if self._is_closed else ""
             self.header = json_repair.parse_header(before, after, self._repairs)
@@ -65,7 +67,7 @@ class JsonStream(Generic[_Event]):
                 f"it is no trace, or has an event or header over {MAX_ITEM_CHARACTERS >> 20} MiB"
             )
         text = next(self._texts, None)
-        self._pending += text or ""
+        self._pending += (text or "").rstrip("\0")  # a killed writer may leave zeros where its data should be
         self._has_more = text is not None
         return self._has_more
 

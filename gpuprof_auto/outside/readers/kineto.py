@@ -46,6 +46,7 @@ class _Event(msgspec.Struct, gc=False):
     ts: float = math.nan
     dur: float = 0.0
     id: Id | None = None
+    id2: dict[str, Id] | None = None
     bp: str = ""
     s: str = ""
     cname: str = ""
@@ -119,7 +120,11 @@ class _Reader:
             start_ns[row] = getattr(batch[row].ts, "ns", start_ns[row])
         link = np.full(count, model.NO_LINK)
         rows = np.flatnonzero(self._kinds.where(lambda kind: kind.phase in model.PHASES_WITH_ID)[kind])
-        link[rows] = [self._link(batch[row].id) for row in rows.tolist()]
+        link[rows] = [self._link(batch[row]) for row in rows.tolist()]
+        for row in np.flatnonzero(self._kinds.where(lambda kind: kind.phase == model.COUNTER)[kind]).tolist():
+            batch[row].name += (
+                "" if batch[row].id is None else f" {batch[row].id}"
+            )  # as viewers name a series
         args = [event.args for event in batch]
         self._args += b"".join(args)
         first_args = sum(map(len, self._args_lengths))
@@ -174,7 +179,10 @@ class _Reader:
         kind = Kind(phase, _OLD_CATEGORIES.get(category, category), given)
         return self._kinds[kind], 0 if phase in ("", "M") else self._tracks[_track(pid, tid)]
 
-    def _link(self, given: Id | None) -> int:
+    def _link(self, event: _Event) -> int:
+        given = event.id
+        if event.id2:  # a local one counts only within its process
+            given = event.id2.get("global", f"{event.pid} {event.id2.get('local')}")
         number = given if type(given) is int else _as_integer(given)
         if number is not None and 0 <= number < _FIRST_CODED_ID:
             return number
@@ -205,7 +213,16 @@ def _as_integer(value: Any) -> int | None:
 
 
 def _track(pid: Id, tid: Id) -> Track:
-    return Track(*(given if (number := _as_integer(given)) is None else number for given in (pid, tid)))
+    return Track(_track_id(pid), _track_id(tid))
+
+
+def _track_id(given: Id) -> Id:
+    number = _as_integer(given)
+    if (
+        number is not None and abs(number) >= 2**31
+    ):  # such as a pthread's; Perfetto mixes them up, unless words
+        return f"#{number:x}"
+    return given if number is None else number
 
 
 def _join_begins_and_ends(trace: Trace) -> None:
@@ -216,6 +233,7 @@ def _join_begins_and_ends(trace: Trace) -> None:
     if not len(rows):
         return
     last_ns = trace.time_range_ns()[1]
+    merged_args: list[str] = []
     open_rows: defaultdict[int, list[int]] = defaultdict(list)
     for row in rows[np.argsort(events.start_ns[rows], kind="stable")].tolist():
         stack = open_rows[events.track[row]]
@@ -224,8 +242,9 @@ def _join_begins_and_ends(trace: Trace) -> None:
         elif stack:
             begin = stack.pop()
             events.duration_ns[begin] = events.start_ns[row] - events.start_ns[begin]
-            if not trace.args[events.args[begin]].as_py():
-                events.args[begin] = events.args[row]
+            if more := trace.args[events.args[row]].as_py():
+                merged_args.append(_merged(trace.args[events.args[begin]].as_py(), more))
+                events.args[begin] = len(trace.args) + len(merged_args) - 1
         else:
             trace.repairs["ends without a beginning lost: {}"] += 1
     unfinished = list(chain(*open_rows.values()))
@@ -235,4 +254,10 @@ def _join_begins_and_ends(trace: Trace) -> None:
         trace.kinds[k._replace(phase=model.SLICE) if k.phase == "B" else k] for k in list(trace.kinds.all)
     ]
     events.kind = np.array(as_slices, np.int32)[events.kind]
-    trace.events = events[~is_end]
+    trace.events, trace.args = events[~is_end], pa.concat_arrays([trace.args, model.args_table(merged_args)])
+
+
+def _merged(args: str, more: str) -> str:
+    with suppress(ValueError, TypeError):
+        return json.dumps({**json.loads(args or "{}"), **json.loads(more)})
+    return args

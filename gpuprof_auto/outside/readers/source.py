@@ -49,11 +49,11 @@ def _gunzip(blocks: Iterator[bytes], repairs: Counter[str]) -> Iterator[bytes]:
             while block := block.lstrip(b"\0") if stream.eof else block:
                 if stream.eof:
                     stream = isal_zlib.decompressobj(wbits=31)
-                yield stream.decompress(block, 4 * _BLOCK_BYTES)
+                yield stream.decompress(block, _BLOCK_BYTES)
                 block = stream.unused_data if stream.eof else stream.unconsumed_tail
         while not stream.eof and (rest := stream.decompress(b"", _BLOCK_BYTES)):
             yield rest
     except isal_zlib.error:  # type: ignore[misc]
-        repairs["the gzip data is damaged; all that follows the damage is lost"] = 1
+        repairs["its gzip data is damaged; all from shortly before the damage on is lost"] = 1
     else:
-        repairs["the gzip data is cut short"] = not stream.eof
+        repairs["its gzip data is cut short"] = not stream.eof

@@ -51,6 +51,10 @@ class Origin:
         )
 
     @property
+    def is_rank(self) -> bool:
+        return bool(self.axes) or self.number is not None
+
+    @property
     def label(self) -> str:
         if self.axes:
             return "-".join(
@@ -60,8 +64,7 @@ class Origin:
 
     @property
     def order(self) -> tuple[Any, ...]:
-        is_unknown = not self.axes and self.number is None
-        return is_unknown, *(self.axes.get(axis, 0) for axis in AXES), self.number or 0
+        return not self.is_rank, *(self.axes.get(axis, 0) for axis in AXES), self.number or 0
 
     @property
     def node(self) -> tuple[str | None, Path]:

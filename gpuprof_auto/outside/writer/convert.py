@@ -29,7 +29,8 @@ def convert(
     if form not in FORMATS:
         raise InputError(f"bad format {form!r}: expected {' or '.join(FORMATS)}")
     bounds = parse_bound("start", start), parse_bound("end", end)
-    if output is None and not source.is_dir():
+    is_unnamed = output is None
+    if is_unnamed and not source.is_dir():
         output = source.with_name(source.name.removesuffix(".gz") or "trace").with_suffix(".trace.json.gz")
     if output is not None and source.exists():
         check_output(output, [source])
@@ -40,7 +41,10 @@ def convert(
     if bounds[0] and bounds[0].value and window.start_ns == WHOLE.start_ns:
         first_us = trace.time_range_ns()[0] // 1000
         notes.append(f"the start cuts nothing: times are on the trace's own clock, from {first_us} us")
-    return Written(output, write_trace(trace, output, window, as_array=form == "array"), notes)
+    notes += [f"replaced {output}"] * (is_unnamed and output.exists())
+    slices = write_trace(trace, output, window, as_array=form == "array")
+    notes += ["no slice lies in that window: the trace is idle there"] * (not slices and window != WHOLE)
+    return Written(output, slices, notes)
 
 
 def write_trace(trace: Trace, output: Path, window: TimeWindow = WHOLE, as_array: bool = False) -> int:

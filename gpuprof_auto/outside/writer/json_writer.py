@@ -20,13 +20,18 @@ _BATCH_EVENTS = 1 << 14
 
 
 @contextmanager
-def open_writer(path: Path, tracks: Tracks, as_array: bool = False) -> Iterator["Writer"]:
-    """The file is gzipped if its name says so, and appears only once it is whole."""
+def open_writer(
+    path: Path, tracks: Tracks, as_array: bool = False, leading: dict[str, Any] | None = None
+) -> Iterator["Writer"]:
+    """The file is gzipped if its name says so, and appears only once it is whole.
+
+    The header comes last, when it is known, except for the keys in `leading`.
+    """
     with appear_by_rename(path) as temporary, ExitStack() as stack:
         file: Any = stack.enter_context(temporary.open("wb"))
         if path.suffix.lower() == ".gz":
             file = stack.enter_context(igzip.IGzipFile("", "wb", 1, file, mtime=0))  # type: ignore[no-untyped-call]
-        file.write(b"[" if as_array else b'{"traceEvents": [')
+        file.write(b"[" if as_array else json.dumps({**(leading or {}), "traceEvents": []})[:-2].encode())
         writer = Writer(file, tracks)
         yield writer
         writer.end_events()

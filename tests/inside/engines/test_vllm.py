@@ -8,13 +8,14 @@ from gpuprof_auto.inside.engines import vllm
 from gpuprof_auto.rundir.names import Rank
 
 
-def describe(tokens, new=(), finished=(), **running):
+def describe(tokens, new=(), finished=(), drafts=None, **running):
     output = Fields(
         num_scheduled_tokens=tokens,
         total_num_scheduled_tokens=sum(tokens.values()),
         scheduled_new_reqs=[Fields(req_id=name, prompt_token_ids=[0] * length) for name, length in new],
         scheduled_cached_reqs=Fields(**running),
         finished_req_ids=finished,
+        scheduled_spec_decode_tokens=drafts or {},
     )
     step = vllm.describe_batch(None, output)
     return step.label if step.is_real else None
@@ -31,13 +32,19 @@ def test_0_10_has_only_prompt_lengths_to_go_by():
 
 
 def test_speculative_decoding_is_decode():
-    assert describe({"a": 5}, num_output_tokens=[7]) == "step[DECODE bs=1]"
+    assert (
+        describe({"a": 5}, drafts={"a": [1] * 4}, req_ids=["a"], num_output_tokens=[7]) == "step[DECODE bs=1]"
+    )
+
+
+def test_recomputing_after_preemption_is_prefill():
+    assert describe({"a": 2048}, req_ids=["a"], num_output_tokens=[40]) == "step[EXTEND bs=1 toks=2048]"
 
 
 @pytest.mark.parametrize("name", ["_warmup_0_", "_context_warmup_3_", "_v2_mixed_warmup_decode"])
 def test_the_v2_runners_invented_batches_are_no_steps(name):
-    assert describe({name: 8}, new=[(name, 8)], num_output_tokens=[]) is None
-    assert describe({f"cmpl-{name}": 8}, new=[(name, 8)], num_output_tokens=[]) is not None
+    assert describe({name: 8}, new=[(name, 8)], req_ids=[], num_output_tokens=[]) is None
+    assert describe({f"cmpl-{name}": 8}, new=[(name, 8)], req_ids=[], num_output_tokens=[]) is not None
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from gpuprof_auto import merge_traces
+from gpuprof_auto import merge_traces, rpd_to_chrome_trace
 from tests.support import perfetto
 from tests.support.programs import Trace
 from tests.support.snippets import DECODE, TOKEN_LOOP
@@ -166,6 +166,47 @@ def test_clocks_are_left_alone_on_one_host_or_without_evidence(tmp_path, caplog)
     assert caplog.messages == [
         "the clock of beta is left as it is: it has no collectives that match another node's"
     ]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["a-TP-0-DP-0", "a-TP-0-DP-1"],
+        ["rank0.1.pt", "rank0.2.pt"],
+        ["before", "after"],
+        ["rank0.1.pt", "rank0.2.pt", "rank1.2.pt"],
+    ],
+    ids=["replicas", "two servers", "no ranks", "two captures"],
+)
+def test_ranks_that_never_talked_set_no_clock(tmp_path, names):
+    for index, name in enumerate(names):
+        node = "other" if name == names[-1] else "first"
+        write_trace(tmp_path / node / f"{name}.trace.json", all_reduces(index, 3_000_000 * index))
+    assert merged(tmp_path).header["gpuprof_merge"]["clock_offsets_ns"] == {}
+
+
+def test_traces_on_a_far_clock_keep_their_distance(tmp_path):
+    for rank, (base, at) in enumerate([(BASE, 0), (0, 100), (0, 600)]):
+        write_trace(tmp_path / f"a-TP-{rank}.json", [event("op", at)], baseTimeNanoseconds=base)
+    assert [start - BASE for _, start, _ in merged(tmp_path).slices()] == [0, 0, 500_000]
+
+
+def test_no_event_is_merged_twice(rpd, tmp_path, caplog):
+    rpd.marker("step", 0, 5000)
+    rpd.launch("kernel", 1000, 2000, 3000)
+    rpd_to_chrome_trace(rpd.save())
+    for name in ("merged-a-TP-1.trace.json", "merged-a-TP-1.trace.json.gz"):  # the prefix is the user's
+        write_trace(tmp_path / name, [event("op", 1)])
+    first = merged(tmp_path)
+    assert [name for name, *_ in first.slices("kernel", "cpu_op")] == ["op", "kernel"]
+    assert caplog.text.count("is a copy of") == 2
+    assert Output(merge_traces(sorted(tmp_path.iterdir()), tmp_path / "again")).slices() == first.slices()
+
+
+def test_a_merge_beside_the_nodes_folders_does_not_hide_them(tmp_path):
+    write_trace(tmp_path / "node0" / "a-TP-0.json", [event("op", 1)])
+    for _ in range(2):
+        assert len(Output(merge_traces(tmp_path, tmp_path / "all.json.gz")).slices()) == 1
 
 
 def test_a_folder_with_other_things_in_it_can_be_merged_again(project):

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuprof_auto.outside.readers.kineto import read_kineto
+from tests.support import perfetto
 from tests.support.traces import converted, event
 
 EVENTS = [event(f"op {n}", 10 + n * 2.001, 1.5, dims=[{"ts": 1}, {"name": '},{"ph":'}]) for n in range(6)]
@@ -107,6 +108,35 @@ def test_what_cannot_be_saved_is_counted(tmp_path, caplog):
         "end of the trace: 1",
     ):
         assert note in caplog.text
+
+
+def test_rarer_parts_of_the_format(tmp_path):
+    where = {"pid": 1, "tid": 1, "cat": "c", "name": "n"}
+    events = [
+        *({"tts": 1, **event("thread", ts, 10, tid=str(2**47 + ts * 2**32))} for ts in (1, 5)),
+        *(where | {"ph": phase, "ts": ts, "args": {phase: 1}} for phase, ts in (("B", 1), ("E", 2))),
+        *(where | {"ph": "b", "ts": 1, "id2": {"local": id_}} for id_ in ("0x1", "0x2")),
+        *(where | {"ph": "C", "ts": 1, "id": id_, "args": {"v": 1}} for id_ in (7, 8)),
+    ]
+    output = read(tmp_path, json.dumps(events))
+    assert output.of("X", "c")[0]["args"] == {"B": 1, "E": 1}
+    assert len({e["id"] for e in output.of("b")}) == 2 and [e["name"] for e in output.of("C")] == [
+        "n 7",
+        "n 8",
+    ]
+    assert perfetto.query(output.path, "select count(*) n from slice where name = 'thread'") == [[(2,)]]
+
+
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [
+        (TEXT + TEXT, "a second trace follows"),
+        (TEXT[: TEXT.index(', "device') - 1] + "\0" * (20 << 20), "cut short"),
+    ],
+    ids=["doubled", "zeros"],
+)
+def test_what_follows_the_events(tmp_path, caplog, content, note):
+    assert read(tmp_path, content).slices() == SLICES and note in caplog.text
 
 
 def test_times_since_1970_keep_their_nanoseconds(tmp_path):

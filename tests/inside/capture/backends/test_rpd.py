@@ -46,7 +46,10 @@ def test_each_rank_and_stage_gets_its_share_of_the_database_though_killed(projec
     assert perfetto.query(
         run.directory / "merged-id-DECODE.trace.json.gz", "select count(*) n from flow"
     ) == [[(8,)]]
-    assert (run.directory / "trace.rpd").exists()
+    project.run("gpuprof", "merge", run.directory, "-o", "all.json")
+    assert (run.directory / "trace.rpd").exists() and len(
+        Trace(project.path / "all.json").names("kernel")
+    ) == 10
 
 
 def test_beside_torchs_cpu_trace(project, tracer):
