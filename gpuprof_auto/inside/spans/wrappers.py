@@ -10,8 +10,8 @@ from typing import Any
 import wrapt
 
 from gpuprof_auto.inside import torch_api
-from gpuprof_auto.inside.spans import markers
 from gpuprof_auto.inside.spans.span import OpenSpan, Span
+from gpuprof_auto.inside.spans.spanned import wrap_in_span
 
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
@@ -65,7 +65,7 @@ def wrap(function: Function, scope: Scope, returns_context: bool = False) -> Fun
     elif getattr(function, "__name__", None) == torch_api.MODULE_CALL_NAME:
         wrapper = _wrap_module_call(function, scope)
     elif type(scope) is SpanScope:
-        wrapper = _wrap_in_span(function, scope.span)
+        wrapper = wrap_in_span(function, scope.span)
     else:
         wrapper = wrap_call(function, scope)
     return functools.update_wrapper(wrapper, function)
@@ -106,25 +106,6 @@ class _Disguised(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
 def _kind(function: Function) -> tuple[bool, ...]:
     checks = (inspect.isasyncgenfunction, inspect.iscoroutinefunction, inspect.isgeneratorfunction)
     return tuple(check(function) for check in checks)
-
-
-def _wrap_in_span(function: Function, span: Span) -> Function:
-    """`wrap_call` with the idle test written out, since nearly every call ends there."""
-
-    def spanned(*args: Any, **kwargs: Any) -> Any:
-        if (
-            torch_api.is_dynamo_tracing()
-            or not (span.nvtx or torch_api.profiler._is_profiler_enabled or markers.is_sending)
-            or torch_api.dynamo_frame_hook()
-        ):
-            return function(*args, **kwargs) if kwargs else function(*args)  # which copies no dict
-        opened = span.open()
-        try:
-            return function(*args, **kwargs)
-        finally:
-            span.close(opened)
-
-    return spanned
 
 
 def wrap_call(function: Function, scope: Scope) -> Function:
@@ -265,6 +246,5 @@ def _wrap_context_manager(function: Function, scope: Scope) -> Function:
     return scoped
 
 
-torch_api.keep_dynamo_out_of(_wrap_in_span(bool, Span("")).__code__)
 torch_api.keep_dynamo_out_of(wrap_call(bool, Scope()).__code__)
 torch_api.keep_dynamo_out_of(_wrap_module_call(bool, Scope()).__code__)

@@ -54,7 +54,7 @@ def _fingerprint(trace: Trace, origin: Origin) -> tuple[Any, ...]:
     first_ns, last_ns = (trace.base_ns + time_ns for time_ns in trace.time_range_ns(is_recorded))
     total_ns = int(trace.events.duration_ns.sum(where=is_recorded))
     rank = origin.label if origin.is_rank else origin.path.name.partition(".")[0]
-    return rank, origin.node, first_ns, last_ns, total_ns, int(is_recorded.sum())
+    return rank, origin.capture, origin.node, first_ns, last_ns, total_ns, int(is_recorded.sum())
 
 
 class _Pass:

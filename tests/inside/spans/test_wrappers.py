@@ -43,6 +43,21 @@ def test_function():
             add("text")
 
 
+def test_every_kind_of_parameter():
+    def function(a, b=1, /, c=2, *rest, span, opened=3, **others):
+        return locals()
+
+    for args, kwargs in [
+        ((0,), {"span": 4}),
+        ((0, 1, 2, 3), {"span": 4, "a": 5}),
+        ((0,), {"c": 6, "span": 7}),
+    ]:
+        assert spanned(function)(*args, **kwargs) == function(*args, **kwargs)
+    with pytest.raises(TypeError, match=r"function\(\) missing 1 required keyword-only argument: 'span'"):
+        spanned(function)(0)
+    assert spanned(lambda *, only: only)(only=8) == 8
+
+
 def test_methods():
     class Base:
         method = spanned(lambda self, x: (self, x))
