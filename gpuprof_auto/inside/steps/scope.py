@@ -40,7 +40,7 @@ class StepScope(Scope):
         spans = []
         if self._call_span is not None and self._call_span.is_wanted():
             spans.append(self._call_span.open())
-        if step is not None and self._step_span.is_wanted():
+        if step is not None and step.batch_size != 0 and self._step_span.is_wanted():
             spans.append(self._step_span.open(step.label))
         return (step, spans) if step or spans else None
 
