@@ -26,6 +26,7 @@ class Journal:
         with self._lock:
             if self._folder is None:
                 self._folder = self.run.new_process_folder()
+                self._folder.hold_for_life()
                 self.append(ProcessStarted(socket.gethostname(), os.getpid(), platform.python_version()))
             return self._folder
 

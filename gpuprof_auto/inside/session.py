@@ -10,6 +10,7 @@ from gpuprof_auto.inside import torch_api
 from gpuprof_auto.inside.capture.other_profilers import watch_other_profilers
 from gpuprof_auto.inside.guard import Fuse, say
 from gpuprof_auto.inside.journal import journal
+from gpuprof_auto.inside.log import pauses, rings
 from gpuprof_auto.inside.patches import call_before
 from gpuprof_auto.inside.probes.attach import AttachedTable
 from gpuprof_auto.inside.probes.main_script import MainScriptWatcher
@@ -60,15 +61,16 @@ def bootstrap() -> None:
 def _start(settings: Settings, undo: ExitStack) -> None:
     journal.point_at(_run_directory(settings))
     stepper.configure(settings)
+    undo.callback(stepper.configure, Settings())
     undo.callback(lambda: stepper.capturer.close())
+    _keep_step_log(settings, undo)
     own = settings.user_tables()
     plug_ins = plug_in_tables()
     # Before any probe wraps a method that it inherits from Module.
     if not any(map(_packages_with_steps, own)):
         _find_steps_by_root_module(plug_ins, undo)
-    if settings.layers:
-        _span_layers(settings, undo)
-    if settings.windows:
+    _span_layers(settings, undo)
+    if journal.run is not None:
         _once_torch_is_imported(lambda _: _stand_aside_for_other_profilers(undo), undo)
     own_attached = []
     for table in built_in_tables() + plug_ins + own:
@@ -107,16 +109,25 @@ def _find_steps_by_root_module(plug_ins: list[ProbeTable], undo: ExitStack) -> N
     _once_torch_is_imported(steps.install, undo)
 
 
+def _keep_step_log(settings: Settings, undo: ExitStack) -> None:
+    def count_graph_replays(torch: Any) -> None:
+        undo.callback(call_before(torch.cuda.CUDAGraph, "replay", stepper.count_graph_replay).undo)
+
+    rings.configure(settings.step_log_bytes * settings.step_log)
+    undo.callback(rings.configure, 0)
+    if rings.is_wanted:
+        pauses.watch(undo)
+        _once_torch_is_imported(count_graph_replays, undo)
+
+
 def _span_layers(settings: Settings, undo: ExitStack) -> None:
-    def pin_before_compiling(module: Any) -> None:
-        undo.callback(call_before(module, torch_api.COMPILE_BEGINS.attribute, layers.pin).undo)
+    def watch_compiling(module: Any) -> None:
+        undo.callback(call_before(module, torch_api.COMPILE_BEGINS.attribute, layers.before_compiling).undo)
 
     layers.configure(settings)
     undo.callback(layers.configure, Settings())
     _once_torch_is_imported(lambda _: layers.update(), undo)
-    torch_api.when_imported(
-        torch_api.COMPILE_BEGINS.module, pin_before_compiling, "--layers under torch.compile"
-    )
+    torch_api.when_imported(torch_api.COMPILE_BEGINS.module, watch_compiling, "--layers under torch.compile")
 
 
 def _stand_aside_for_other_profilers(undo: ExitStack) -> None:

@@ -38,9 +38,16 @@ def when_imported(module_name: str, hook: Callable[[Any], None], feature: str) -
     wrapt.register_post_import_hook(lambda module: Fuse(feature).call(hook, module), module_name)
 
 
-def keep_dynamo_out_of(code: CodeType) -> None:
+def keep_dynamo_out_of(code: CodeType, with_callees: bool = False) -> None:
     """After a graph break Dynamo would compile our wrapper as a frame of its own, once per callee."""
-    when_imported("torch._dynamo.eval_frame", lambda module: module.skip_code(code), "torch.compile support")
+
+    def skip(module: Any) -> None:
+        if with_callees and hasattr(module, "FrameAction"):
+            module.set_code_exec_strategy(code, module.FrameExecStrategy(*[module.FrameAction.SKIP] * 2))
+        else:
+            module.skip_code(code)
+
+    when_imported("torch._dynamo.eval_frame", skip, "torch.compile support")
 
 
 def is_compiling_or_in_backward() -> bool:
@@ -71,6 +78,7 @@ def disown_profiler() -> None:
     set_profiler_flag(False)
 
 
+COMPILE_FRAME = Location("torch._dynamo.convert_frame", "_compile")
 COMPILE_BEGINS = Location("torch._dynamo.eval_frame", "OptimizeContext.__init__")
 MODULE_CALL_NAME = "_wrapped_call_impl"  # the function behind Module.__call__
 

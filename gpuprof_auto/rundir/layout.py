@@ -1,13 +1,17 @@
 """Where things lie in a run directory. docs/formats.md describes it."""
 
+import errno
+import fcntl
 import os
 import socket
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 FORMAT_VERSION = 1
+_STEP_LOG = "steps.ring"
 
 
 @dataclass(frozen=True)
@@ -44,15 +48,45 @@ class ProcessFolder:
         return self.path / "tally.bin"
 
     @property
+    def step_log(self) -> Path:
+        return self.path / _STEP_LOG
+
+    @property
+    def life_lock(self) -> Path:
+        return self.path / "alive"
+
+    @property
     def recording_marker(self) -> Path:
         """Exists from the start of a piece until that piece is safe on disk."""
         return self.path / "recording"
 
     @property
+    def host(self) -> str:
+        return self.path.name.partition("-")[2].rpartition("-")[0]
+
+    @property
     def local_pid(self) -> int | None:
         """None for a process of another host."""
-        host, _, pid = self.path.name.partition("-")[2].rpartition("-")
-        return int(pid) if host == socket.gethostname() else None
+        return int(self.path.name.rpartition("-")[2]) if self.host == socket.gethostname() else None
+
+    def hold_for_life(self) -> None:
+        """A record lock: a forked child does not inherit it, and it ends however the process does."""
+        with suppress(OSError):
+            fcntl.lockf(
+                os.open(self.life_lock, os.O_WRONLY | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB
+            )
+
+    def is_alive(self) -> bool:
+        """Ask from another process."""
+        try:
+            with self.life_lock.open("rb") as file:
+                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            is_held = error.errno in (errno.EAGAIN, errno.EACCES)
+            return is_held or Path(f"/proc/{self.local_pid}").exists()  # some file systems have no locks
+        return False
 
     def piece(self, number: int) -> Piece:
         return Piece(self.path / f"piece-{number}")
@@ -69,6 +103,18 @@ class RunDirectory:
     @property
     def processes(self) -> Path:
         return self.path / "processes"
+
+    @property
+    def timeline(self) -> Path:
+        return self.path / "timeline.trace.json.gz"
+
+    @property
+    def control(self) -> Path:
+        return self.processes / "control.jsonl"
+
+    @property
+    def request_lock(self) -> Path:
+        return self.processes / "request.lock"
 
     @property
     def rpd_database(self) -> Path:
@@ -119,9 +165,10 @@ class RunDirectory:
         return [ProcessFolder(journal.parent) for journal in sorted(self.processes.glob("*/journal.jsonl"))]
 
     def size_bytes(self) -> int:
+        """Without the step logs, whose size is fixed."""
         total = 0
         for folder, _, names in os.walk(self.path):
-            for name in names:
+            for name in set(names) - {_STEP_LOG}:
                 try:
                     total += Path(folder, name).lstat().st_size
                 except FileNotFoundError:  # the launcher removes pieces as it publishes them

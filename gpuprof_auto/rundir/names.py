@@ -24,6 +24,12 @@ class Rank:
         return "-".join(f"{axis}-{index}" for axis, index in axes.items() if index is not None)
 
 
+def step_label(stage: str, batch_size: int | None, tokens: int | None, mode: str | None = None) -> str:
+    mode = mode or STAGE_SUFFIXES.get(stage, "OTHER")
+    batch = "" if batch_size is None else f" bs={batch_size}"
+    return f"step[{mode}{batch}{f' toks={tokens}' if mode == 'EXTEND' and tokens is not None else ''}]"
+
+
 def trace_name(prefix: str | None, capture_id: str, rank: Rank, stage: str) -> str:
     return _name(prefix, capture_id, rank.label, STAGE_SUFFIXES.get(stage))
 

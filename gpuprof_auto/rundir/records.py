@@ -57,7 +57,30 @@ class WorkerReady:
     step_source: str
     stages_inferred: bool
     torch: str | None
-    windows: tuple[str, ...]  # armed in this process
+
+
+@dataclass(frozen=True)
+class WindowsArmed:
+    """A process numbers its windows from 0, in the order of these records."""
+
+    request: str | None  # None for those that the run began with
+    windows: tuple[str, ...]
+    merge: bool
+
+
+@dataclass(frozen=True)
+class WindowClosed:
+    """It will make no further capture, though it has repeats left."""
+
+    window: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class RequestDeclined:
+    request: str
+    reason: str
+    is_late: bool
 
 
 @dataclass(frozen=True)
@@ -65,7 +88,7 @@ class CaptureStarted:
     """Replaces an earlier capture of the same key, pieces and all."""
 
     key: str
-    window: int  # index into WorkerReady.windows
+    window: int
     capture_id: str
     prefix: str | None
     stage: str
@@ -105,13 +128,6 @@ class PhaseEnded:
     free_bytes: int | None
 
 
-@dataclass(frozen=True)
-class WindowsClosed:
-    """No further capture will start in this process."""
-
-    reason: str
-
-
 Record = (
     ProcessStarted
     | EngineFound
@@ -124,7 +140,9 @@ Record = (
     | CaptureEnded
     | PhaseBegan
     | PhaseEnded
-    | WindowsClosed
+    | WindowsArmed
+    | WindowClosed
+    | RequestDeclined
 )
 
 

@@ -1,47 +1,68 @@
-"""Per-stage totals of one process, in a memory-mapped file so that they outlive a SIGKILL."""
+"""Whole-run totals of one worker, in a memory-mapped file so that they outlive a SIGKILL."""
 
 import mmap
 import struct
-from dataclasses import dataclass
+import time
 from pathlib import Path
+from typing import NamedTuple
 
 from gpuprof_auto.settings.windows import STAGES
 
-_ROW = struct.Struct("<3q")
-_OFFSETS = {stage: index * _ROW.size for index, stage in enumerate(STAGES)}
-_EMPTY = bytes(_ROW.size * len(STAGES))
 
-
-@dataclass(frozen=True)
-class StageTotals:
+class StageTotals(NamedTuple):
     steps: int
     largest_batch: int
     most_tokens: int
+    tokens: int
+    wall_ns: int  # of the steps that have ended
+
+
+_ROW = struct.Struct(f"<{len(StageTotals._fields)}q")
+_FIRST_WORD = {stage: index * len(StageTotals._fields) for index, stage in enumerate(STAGES)}
+_HEARTBEAT = struct.Struct("<q")  # after the rows, in Unix nanoseconds
+_ROWS_BYTES = _ROW.size * len(STAGES)
+_BYTES = _ROWS_BYTES + _HEARTBEAT.size
 
 
 class Tally:
     def __init__(self, path: Path | None) -> None:
-        self._memory: mmap.mmap | bytearray = bytearray(_EMPTY)
+        memory: mmap.mmap | bytearray = bytearray(_BYTES)
         if path is not None:
             with path.open("w+b", buffering=0) as file:
-                file.write(_EMPTY)  # real blocks: touching a hole on a full disk is SIGBUS
-                self._memory = mmap.mmap(file.fileno(), len(_EMPTY))
+                file.write(memory)  # real blocks: touching a hole on a full disk is SIGBUS
+                memory = mmap.mmap(file.fileno(), _BYTES)
+        self._words = memoryview(memory).cast("q")
 
     def add(self, stage: str, batch_size: int, tokens: int) -> None:
-        offset = _OFFSETS[stage]
-        steps, largest_batch, most_tokens = _ROW.unpack_from(self._memory, offset)
-        _ROW.pack_into(
-            self._memory, offset, steps + 1, max(largest_batch, batch_size), max(most_tokens, tokens)
-        )
+        words, first = self._words, _FIRST_WORD[stage]
+        words[first] += 1
+        if batch_size > words[first + 1]:
+            words[first + 1] = batch_size
+        if tokens > words[first + 2]:
+            words[first + 2] = tokens
+        words[first + 3] += tokens
+
+    def add_time(self, stage: str, wall_ns: int) -> None:
+        self._words[_FIRST_WORD[stage] + 4] += wall_ns
+
+    def beat(self) -> None:
+        self._words[-1] = time.time_ns()
 
     def clear(self) -> None:
-        self._memory[:] = _EMPTY
+        for word in range(len(self._words) - 1):
+            self._words[word] = 0
 
 
 def read_tally(path: Path) -> dict[str, StageTotals]:
     """The stages that ran."""
-    content = path.read_bytes() if path.exists() else b""
-    if len(content) != len(_EMPTY):
-        return {}
-    rows = zip(STAGES, _ROW.iter_unpack(content), strict=True)
+    rows = zip(STAGES, _ROW.iter_unpack(_read(path)[:_ROWS_BYTES]), strict=True)
     return {stage: StageTotals(*row) for stage, row in rows if row[0]}
+
+
+def read_heartbeat_ns(path: Path) -> int:
+    return int(_HEARTBEAT.unpack_from(_read(path), _ROWS_BYTES)[0])
+
+
+def _read(path: Path) -> bytes:
+    content = path.read_bytes() if path.exists() else b""
+    return content if len(content) == _BYTES else bytes(_BYTES)

@@ -44,6 +44,8 @@ class Settings:
     step_functions: tuple[Probe, ...] = ()
     probe_table: ProbeTable | None = None
     layers: int = 0
+    step_log: bool = True
+    step_log_bytes: int = 64 << 20
     max_disk_bytes: int = 10**10
     nsys: bool = False  # asked for, or found to be so already
     memory_saver: bool = False
@@ -83,6 +85,12 @@ def _parse_nvtx(text: str) -> frozenset[str]:
     return frozenset(NVTX_GROUPS) if "all" in groups else groups - {"none"}
 
 
+def _parse_log_size(text: str) -> int:
+    if not 10**6 <= (size := values.parse_size(text)) <= 4 << 30:
+        raise InputError("expected a size from 1MB to 4GiB")
+    return size
+
+
 # fmt: off
 OPTIONS = (
     Option("directory", "GPUPROF_DIR", _parse_path, ("-o", "--output"), "DIR",
@@ -114,6 +122,10 @@ OPTIONS = (
            "A TOML probe table."),
     Option("layers", "GPUPROF_LAYERS", values.parse_depth, ("--layers",), "DEPTH",
            "Spans for submodules whose path has up to this many parts; model.layers.3.mlp has 4."),
+    Option("step_log", "GPUPROF_STEP_LOG", values.parse_bool, ("--no-step-log",),
+           help="Switch the step log off."),
+    Option("step_log_bytes", "GPUPROF_STEP_LOG_SIZE", _parse_log_size, ("--step-log-size",), "SIZE",
+           "The size of each process's step log. Default: 64MiB."),
     Option("max_disk_bytes", "GPUPROF_MAX_DISK", values.parse_size, ("--max-disk",), "SIZE",
            "Start no capture once the run directory is this large. Default: 10GB."),
     Option("nsys", "GPUPROF_NSYS", values.parse_bool, ("--nsys",), help="Launch under Nsight Systems."),
@@ -122,6 +134,19 @@ OPTIONS = (
     Option("disable", "GPUPROF_DISABLE", values.parse_bool),
 )
 # fmt: on
+
+_LIVE_FIELDS = (
+    "activities",
+    "light",
+    "with_stack",
+    "record_shapes",
+    "profile_id",
+    "prefix",
+    "ranks",
+    "merge",
+    "layers",
+)
+LIVE_OPTIONS = tuple(option for option in OPTIONS if option.field in _LIVE_FIELDS)
 
 _SGLANG_NVTX_GATES = {
     group: f"SGLANG_ENABLE_NVTX_{group.upper()}" for group in ("scheduler", "forward", "operations")

@@ -41,6 +41,7 @@ class Probe:
     span: bool = True
     label: Location | None = None
     returns_context: bool = False
+    device_work: bool = False
     phase: bool = False
     details: Location | None = None
     step: str | None = None
@@ -197,6 +198,7 @@ _PROBE_KEYS: dict[str, Callable[[Any], Any]] = {
     "span": _flag,
     "label": _location,
     "returns_context": _flag,
+    "device_work": _flag,
     "phase": _flag,
     "details": _location,
     "step": _one_of(*STAGES, INFERRED_STAGE),

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 from gpuprof_auto.errors import InputError
@@ -20,10 +21,13 @@ class Window:
     repeat: int = 1
     max_seconds: float = 60
     max_pieces: int = 8
+    slower: float | None = None
 
     def __str__(self) -> str:
         keys = [
-            f"{key}={value}" for key, default in _KEYS.items() if (value := getattr(self, key)) != default
+            f"{key}={value}{'x' * (key == 'slower')}"
+            for key, default in _KEYS.items()
+            if (value := getattr(self, key)) != default
         ]
         return ":".join([self.stage, str(self.steps), *keys])
 
@@ -49,7 +53,7 @@ def _parse_window(text: str) -> Window:
             raise InputError(f"unknown key {key!r} in {text!r}: expected {', '.join(_KEYS)}")
         if key in keys:
             raise InputError(f"{key} is given twice in {text!r}")
-        keys[key] = _seconds(value) if key == "max_seconds" else _count(key, value)
+        keys[key] = {"max_seconds": _seconds, "slower": _factor}.get(key, partial(_count, key))(value)
     return Window(stage, _count("STEPS", parts[0]), **keys)
 
 
@@ -64,3 +68,9 @@ def _seconds(text: str) -> float:
     if not re.fullmatch(r"\d{1,9}|\d{0,9}\.\d{1,3}", text) or not float(text):
         raise InputError(f"max_seconds must be a number above 0, such as 30 or 0.5, not {text!r}")
     return int(text) if text.isdigit() else float(text)
+
+
+def _factor(text: str) -> float:
+    if not (match := re.fullmatch(r"(\d{1,6}(?:\.\d{1,3})?)[x\u00d7]?", text)) or float(match[1]) <= 1:
+        raise InputError(f"slower must be a factor above 1, such as 2x or 1.5x, not {text!r}")
+    return int(match[1]) if match[1].isdigit() else float(match[1])

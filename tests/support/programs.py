@@ -3,11 +3,16 @@
 import gzip
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
+import time
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from gpuprof_auto.outside.steps.reader import read_step_log
 
 BIN = Path(sys.executable).parent
 
@@ -16,6 +21,15 @@ def clean_environment(**variables):
     ignored = ("GPUPROF_", "SGLANG_", "PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
     return inherited | {"PATH": f"{BIN}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"} | variables
+
+
+def eventually(ask, seconds=120):
+    """The first true answer."""
+    deadline = time.monotonic() + seconds
+    while not (answer := ask()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.05)
+    return answer
 
 
 class Trace:
@@ -61,6 +75,22 @@ class RunFolder:
         (path,) = (p for p in self.directory.glob(f"{pattern}.trace.json.gz") if p.name in self.trace_names)
         return Trace(path)
 
+    @property
+    def timeline(self):
+        return Trace(self.directory / "timeline.trace.json.gz")
+
+    @property
+    def step_logs(self):
+        return [read_step_log(path) for path in sorted(self.directory.glob("processes/*/steps.ring"))]
+
+    def gpuprof(self, command, *arguments, expect=0):
+        return Project(self.directory.parent).run(
+            "gpuprof", command, self.directory, *arguments, expect=expect
+        )
+
+    def status(self):
+        return json.loads(self.gpuprof("status", "--json").stdout)["ranks"]
+
     def captured(self):
         """Each capture's status and step numbers."""
         return [(c["status"], [step["number"] for step in c["steps"]]) for c in self.manifest["captures"]]
@@ -71,6 +101,21 @@ class Result(RunFolder):
     returncode: int
     stdout: str
     stderr: str
+
+
+@dataclass
+class LiveRun(RunFolder):
+    launcher: subprocess.Popen
+
+    def wait_for_steps(self, ranks=1):
+        eventually(lambda: (self.directory / "run.json").exists())
+        eventually(lambda: sum(rank["step"] > 0 for rank in self.status()) == ranks)
+        return self.status()
+
+    def end(self):
+        """The programs that tests leave running end when their standard input does."""
+        stdout, stderr = self.launcher.communicate(timeout=120)
+        return Result(self.directory, self.launcher.returncode, stdout, stderr)
 
 
 class Project:
@@ -104,7 +149,26 @@ class Project:
 
     def profile(self, options="", *command, **keywords):
         """gpuprof-run OPTIONS COMMAND, by default `python main.py`, into a new run directory."""
+        directory, launch = self._launch(options, command)
+        return self.run(*launch, directory=directory, **keywords)
+
+    @contextmanager
+    def serving(self, options="", *command, **variables):
+        """Like `profile`, but left running."""
+        directory, launch = self._launch(options, command)
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        environment = clean_environment(**variables)
+        with subprocess.Popen(
+            launch, cwd=self.path, env=environment, text=True, start_new_session=True, **pipes
+        ) as launcher:
+            try:
+                yield LiveRun(directory, launcher)
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(launcher.pid, signal.SIGKILL)
+
+    def _launch(self, options, command):
         self._runs += 1
         directory = self.path / f"run-{self._runs}"
         launcher = ["gpuprof-run", "-o", directory, "--profile-id", "id", *options.split()]
-        return self.run(*launcher, *(command or ("python", "main.py")), directory=directory, **keywords)
+        return directory, [*launcher, *(command or ("python", "main.py"))]

@@ -10,12 +10,22 @@ from gpuprof_auto.inside import accelerator, torch_api
 from gpuprof_auto.inside.capture import wakeups
 from gpuprof_auto.inside.capture.backends.backend import Unavailable
 from gpuprof_auto.inside.capture.pieces import PieceWriter
-from gpuprof_auto.inside.capture.trigger import Action, Capture, EndCapture, StartPiece, StopPiece, Trigger
+from gpuprof_auto.inside.capture.trigger import (
+    Action,
+    Capture,
+    CloseWindow,
+    EndCapture,
+    StartPiece,
+    StopPiece,
+    Trigger,
+)
 from gpuprof_auto.inside.guard import Fuse, describe_error, note, warn
 from gpuprof_auto.inside.journal import journal
 from gpuprof_auto.inside.spans import records
-from gpuprof_auto.rundir.records import StepRecord, WindowsClosed
+from gpuprof_auto.rundir.control import Release
+from gpuprof_auto.rundir.records import StepRecord, WindowClosed, WindowsArmed
 from gpuprof_auto.settings.options import Settings
+from gpuprof_auto.settings.windows import Window
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -40,15 +50,19 @@ def _exclusive(
                 self._fuse.call(method, self, *args, **kwargs)
             finally:
                 self._busy = False
+                self.is_needed = self._owner is not None or not self.trigger.is_done
+                self.awaits_slow_step = self.trigger.awaits_slow_step
 
     return locked
 
 
 class Capturer:
     def __init__(self, settings: Settings) -> None:
-        self.trigger = Trigger(settings.windows)
+        self.trigger = Trigger()
+        self.is_needed = self.awaits_slow_step = False  # kept up to date, since every step asks
+        self._requests: dict[str | None, range] = {}  # the indexes of each one's windows
         self._max_disk_bytes = settings.max_disk_bytes
-        self._pieces = PieceWriter(settings)
+        self._pieces = PieceWriter()
         self._fuse = Fuse("capturing", "capture-failed")
         self._changed = threading.Condition()
         self._busy = False
@@ -61,8 +75,36 @@ class Capturer:
         self._step_ended_at: tuple[float, float] | None = None
 
     @property
-    def is_needed(self) -> bool:
-        return self._owner is not None or not self.trigger.is_done
+    def is_recording(self) -> bool:
+        return self._owner is not None
+
+    @_exclusive
+    def arm(self, request: str | None, settings: Settings, windows: tuple[Window, ...]) -> None:
+        """From any thread, as are `cancel` and `release`: none of them touches a profiler."""
+        if windows and request not in self._requests:
+            self._requests[request] = self.trigger.arm(windows)
+            self._pieces.settings |= dict.fromkeys(self._requests[request], settings)
+            note(WindowsArmed(request, tuple(map(str, windows)), settings.merge))
+
+    @_exclusive
+    def cancel(self, request: str | None) -> None:
+        indexes = self._pieces.settings if request is None else self._requests.get(request, ())
+        self._apply(self.trigger.cancel(indexes, "it was stopped"))
+
+    @_exclusive
+    def release(self, message: Release) -> None:
+        if 0 <= message.window < len(indexes := self._requests.get(message.id, ())):
+            self.trigger.release(indexes[message.window], message.repeat, message.start_step)
+
+    def windows_fired_by(self, step: StepRecord, slowness: float) -> list[tuple[str | None, int, int]]:
+        """Each as all ranks know it: by request, place in that, and repeat."""
+        with self._changed:
+            return [
+                (request, indexes.index(capture.window_index), capture.repeat_index)
+                for capture in self.trigger.fired_by(step, slowness)
+                for request, indexes in self._requests.items()
+                if capture.window_index in indexes
+            ]
 
     @_exclusive
     def step_begins(self, step: StepRecord, engine_reports_idle: bool) -> None:
@@ -121,7 +163,7 @@ class Capturer:
         if self._owner == threading.get_ident():
             self._suspend()
         if self._owner is None:
-            self.trigger = Trigger(())
+            self.trigger = Trigger()
 
     def other_profiler_arrives(self) -> None:
         with self._changed:
@@ -203,8 +245,7 @@ class Capturer:
             case StartPiece() if action.is_first and self._disk_is_full():
                 reason = "the run directory has reached --max-disk"
                 warn("max-disk", f"{reason}: no further capture starts")
-                note(WindowsClosed(reason))
-                self.trigger = Trigger(())
+                self._apply(self.trigger.abandon(reason))
             case StartPiece():
                 self._pieces.start(action)
                 self._owner, self._capture = threading.get_ident(), action.capture
@@ -213,6 +254,8 @@ class Capturer:
                 self._pieces.stop(action)
             case EndCapture():
                 self._pieces.end(action)
+            case CloseWindow():
+                note(WindowClosed(action.capture.window_index, action.reason))
 
     def _stopped(self) -> None:
         self._owner = self._capture = self._step_ended_at = None
@@ -223,9 +266,7 @@ class Capturer:
 
     def _fail(self, capture: Capture, reason: str) -> None:
         self._stopped()
-        self.trigger.give_up(capture)
-        self._pieces.end(EndCapture(capture, reason))
-        self._pieces.clear_marker()
+        self._apply(self.trigger.give_up(capture, reason))
         warn("capture-failed", f"a capture of {capture.window} failed: {reason}")
 
     def _disk_is_full(self) -> bool:

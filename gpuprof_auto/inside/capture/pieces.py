@@ -8,27 +8,33 @@ from gpuprof_auto.inside.capture.backends.choose import choose_backends
 from gpuprof_auto.inside.capture.trigger import Capture, EndCapture, StartPiece, StopPiece
 from gpuprof_auto.inside.guard import note
 from gpuprof_auto.inside.journal import journal
+from gpuprof_auto.inside.log.pauses import logged
 from gpuprof_auto.rundir.records import CaptureEnded, CaptureStarted, PieceWritten
+from gpuprof_auto.rundir.step_log import CAPTURE_START, CAPTURE_STOP
 from gpuprof_auto.settings.options import Settings
 
 
 class PieceWriter:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self) -> None:
+        self.settings: dict[int, Settings] = {}  # by window
         self._began_ns = self._start_pause_ns = self._number = 0
         self.recording: Backend | None = None
 
+    @logged(CAPTURE_START)
     def start(self, action: StartPiece) -> None:
         self._began_ns = time.monotonic_ns()
         if action.is_first:
             journal.append(self._describe(action.capture))
         self._number += 1
-        recording = choose_backends(self._settings, journal.folder().piece(self._number))
+        recording = choose_backends(
+            self.settings[action.capture.window_index], journal.folder().piece(self._number)
+        )
         journal.folder().recording_marker.touch()
         recording.start()
         self.recording = recording
         self._start_pause_ns = time.monotonic_ns() - self._began_ns
 
+    @logged(CAPTURE_STOP)
     def stop(self, action: StopPiece) -> None:
         stopping_ns = time.monotonic_ns()
         recording, self.recording = self.recording, None
@@ -62,8 +68,9 @@ class PieceWriter:
                 journal.folder().recording_marker.unlink()
 
     def _describe(self, capture: Capture) -> CaptureStarted:
-        capture_id = f"{self._settings.profile_id}" + (f"_{capture.ordinal}" if capture.ordinal > 1 else "")
+        settings = self.settings[capture.window_index]
+        capture_id = f"{settings.profile_id}" + (f"_{capture.ordinal}" if capture.ordinal > 1 else "")
         window = capture.window
         return CaptureStarted(
-            capture.key, capture.window_index, capture_id, self._settings.prefix, window.stage, window.steps
+            capture.key, capture.window_index, capture_id, settings.prefix, window.stage, window.steps
         )

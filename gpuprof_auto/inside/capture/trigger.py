@@ -4,7 +4,7 @@ Ranks that see the same steps get the same actions, so they agree without talkin
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from gpuprof_auto.rundir.names import STAGE_SUFFIXES
@@ -44,7 +44,13 @@ class EndCapture:
     shortfall: str | None
 
 
-Action = StartPiece | StopPiece | EndCapture
+@dataclass(frozen=True)
+class CloseWindow:
+    capture: Capture  # the first that will not be made
+    reason: str
+
+
+Action = StartPiece | StopPiece | EndCapture | CloseWindow
 
 
 class _Progress:
@@ -53,12 +59,14 @@ class _Progress:
     def __init__(self, window: Window, index: int, first_ordinal: int) -> None:
         self.window = window
         self.capture = Capture(window, index, 0, first_ordinal)
+        self.cancelled_because: str | None = None
         self.clear()
 
     def clear(self) -> None:
         self.steps = 0
         self.pieces = 0
         self.recorded_s = 0.0
+        self.released_at = None if self.window.slower else 0  # the first step after a slow one
 
     def next_repeat(self) -> None:
         done = self.capture
@@ -70,6 +78,10 @@ class _Progress:
         return self.steps >= self.window.steps
 
     def matches(self, step: StepRecord) -> bool:
+        is_released = self.released_at is not None and step.number >= self.released_at
+        return is_released and not self.cancelled_because and self.fits(step)
+
+    def fits(self, step: StepRecord) -> bool:
         window = self.window
         return (
             window.stage in ("any", step.stage)
@@ -82,16 +94,53 @@ class _Progress:
 class Trigger:
     """A step goes to the window being recorded if it matches, else to the first listed that does."""
 
-    def __init__(self, windows: Sequence[Window]) -> None:
+    def __init__(self, windows: Sequence[Window] = ()) -> None:
         self._open: list[_Progress] = []
-        ordinals: Counter[str | None] = Counter()
-        for index, window in enumerate(windows):
-            suffix = STAGE_SUFFIXES.get(window.stage)
-            self._open.append(_Progress(window, index, ordinals[suffix] + 1))
-            ordinals[suffix] += window.repeat
+        self._armed = 0
+        self.arm(windows)
         self._recording: _Progress | None = None
         self._piece_steps: list[StepRecord] = []
         self._piece_start_s = 0.0
+
+    def arm(self, windows: Sequence[Window]) -> range:
+        """Returns their indexes."""
+        ordinals: Counter[str | None] = Counter()
+        indexes = range(self._armed, self._armed + len(windows))
+        for index, window in zip(indexes, windows, strict=True):
+            suffix = STAGE_SUFFIXES.get(window.stage)
+            self._open.append(_Progress(window, index, ordinals[suffix] + 1))
+            ordinals[suffix] += window.repeat
+        self._armed = indexes.stop
+        return indexes
+
+    def cancel(self, indexes: Container[int], reason: str) -> list[Action]:
+        """A window that is being recorded ends with its piece, at the next step or suspension."""
+        actions: list[Action] = []
+        for progress in [progress for progress in self._open if progress.capture.window_index in indexes]:
+            progress.cancelled_because = reason
+            if progress is not self._recording:
+                actions += self._end(progress, reason) if progress.pieces else self._close(progress)
+        return actions
+
+    def fired_by(self, step: StepRecord, slowness: float) -> list[Capture]:
+        """The captures that wait for a step like this, which took `slowness` times its expected time."""
+        waiting = (
+            progress for progress in self._open if progress.released_at is None and progress.fits(step)
+        )
+        return [progress.capture for progress in waiting if slowness >= (progress.window.slower or 0)]
+
+    def release(self, window_index: int, repeat_index: int, start_step: int) -> None:
+        for progress in self._open:
+            capture = progress.capture
+            if progress.released_at is None and (capture.window_index, capture.repeat_index) == (
+                window_index,
+                repeat_index,
+            ):
+                progress.released_at = start_step
+
+    @property
+    def awaits_slow_step(self) -> bool:
+        return any(progress.released_at is None for progress in self._open)
 
     @property
     def open_windows(self) -> list[Window]:
@@ -132,19 +181,30 @@ class Trigger:
         progress.recorded_s += now_s - self._piece_start_s
         window = progress.window
         if progress.is_full:
-            actions.append(self._end(progress, None))
+            actions += self._end(progress, None)
+        elif progress.cancelled_because:
+            actions += self._end(progress, progress.cancelled_because)
         elif progress.recorded_s >= window.max_seconds:
-            actions.append(self._end(progress, f"it reached max_seconds={window.max_seconds}"))
+            actions += self._end(progress, f"it reached max_seconds={window.max_seconds}")
         elif progress.pieces >= window.max_pieces:
-            actions.append(self._end(progress, f"it reached max_pieces={window.max_pieces}"))
+            actions += self._end(progress, f"it reached max_pieces={window.max_pieces}")
         return actions
 
-    def give_up(self, capture: Capture) -> None:
+    def give_up(self, capture: Capture, reason: str) -> list[Action]:
         """Go on as if this capture had ended, because its recording failed."""
-        for progress in [progress for progress in self._open if progress.capture == capture]:
-            if self._recording is progress:
-                self._recording = None
-            self._end(progress, None)
+        for progress in self._open:
+            if progress.capture == capture:
+                if self._recording is progress:
+                    self._recording = None
+                return self._end(progress, reason)
+        return [EndCapture(capture, reason)]
+
+    def abandon(self, reason: str) -> list[Action]:
+        """Cancel every window, instead of starting the capture that was just announced."""
+        if self._recording is not None:
+            self._recording.clear()
+        self._recording = None
+        return self.cancel(range(self._armed), reason)
 
     def start_over(self) -> None:
         """Forget the steps of unfinished captures."""
@@ -154,11 +214,19 @@ class Trigger:
 
     def _has_room(self, progress: _Progress, now_s: float) -> bool:
         recorded_s = progress.recorded_s + (now_s - self._piece_start_s)
-        return not progress.is_full and recorded_s < progress.window.max_seconds
+        return (
+            not (progress.is_full or progress.cancelled_because) and recorded_s < progress.window.max_seconds
+        )
 
-    def _end(self, progress: _Progress, shortfall: str | None) -> EndCapture:
+    def _end(self, progress: _Progress, shortfall: str | None) -> list[Action]:
         ended = EndCapture(progress.capture, shortfall)
         progress.next_repeat()
         if progress.capture.repeat_index == progress.window.repeat:
             self._open.remove(progress)
-        return ended
+        elif progress.cancelled_because:
+            return [ended, *self._close(progress)]
+        return [ended]
+
+    def _close(self, progress: _Progress) -> list[Action]:
+        self._open.remove(progress)
+        return [CloseWindow(progress.capture, progress.cancelled_because or "")]

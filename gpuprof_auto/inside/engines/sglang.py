@@ -38,7 +38,12 @@ def count_loop_pass(scheduler: Any, *args: Any, **kwargs: Any) -> None:
 
 def describe_batch(scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Step:
     # Read before the call: speculative workers overwrite the mode.
-    return _describe(batch.forward_mode.name, batch.reqs, getattr(batch, "extend_num_tokens", None))
+    return _describe(
+        batch.forward_mode.name,
+        batch.reqs,
+        getattr(batch, "extend_num_tokens", None),
+        getattr(batch, "seq_lens_sum", None),
+    )
 
 
 def describe_prefill_batch(server: Any, batch: Any) -> Step:
@@ -49,16 +54,32 @@ def describe_decode_batch(server: Any, batch: Any) -> Step:
     return _describe("DECODE", batch.reqs, None)
 
 
-def _describe(mode: str, requests: list[Any], extend_tokens: Any) -> Step:
+def _describe(mode: str, requests: list[Any], extend_tokens: Any, context: Any = None) -> Step:
     global _passes_since_batch
     _passes_since_batch = 0
     stage = STAGE_OF_MODE.get(mode, "other")
     # extend_num_tokens keeps its prefill value during decode.
     tokens = len(requests) if stage == "decode" or extend_tokens is None else int(extend_tokens)
-    is_real = mode not in _MODES_WITHOUT_WORK and any(
-        not str(request.rid).startswith(UNREAL_REQUEST_IDS) for request in requests
+    is_real = False
+    for request in () if mode in _MODES_WITHOUT_WORK else requests:
+        if is_real := not str(request.rid).startswith(UNREAL_REQUEST_IDS):
+            break
+    if type(context) is not int:
+        context = sum([len(request.origin_input_ids) + len(request.output_ids) for request in requests])
+    return Step(
+        stage,
+        len(requests),
+        tokens,
+        mode,
+        is_real,
+        engine_reports_idle=True,
+        context=context,
+        marks_device_work=True,
     )
-    return Step(stage, len(requests), tokens, mode, is_real, engine_reports_idle=True)
+
+
+def count_graph_replay(*args: Any, **kwargs: Any) -> None:
+    stepper.count_graph_replay()
 
 
 def name_layers(result: None, runner: Any, *args: Any, **kwargs: Any) -> None:

@@ -21,6 +21,7 @@ class _Generation:
     is_draft: bool  # an assistant model's, inside the main one
     has_stepped: bool = False
     in_prefill: bool = False
+    length: int = 0  # of each sequence so far; a static cache's own count is a tensor
 
 
 class _ThreadState(threading.local):
@@ -66,7 +67,11 @@ def describe_model_call(model: Any, /, *args: Any, **kwargs: Any) -> Step | None
     inputs = (kwargs.get(name) for name in ("decoder_input_ids", "input_ids", "inputs_embeds"))
     shape = next((tensor.shape for tensor in inputs if tensor is not None and tensor.dim() > 1), None)
     batch_size, tokens = (shape[0], shape[0] * shape[1]) if shape else (None, None)
-    return Step("prefill" if is_prefill else "decode", batch_size, tokens, engine_reports_idle=True)
+    generation.length += shape[1] if shape else 0
+    context = shape[0] * generation.length if shape else None
+    return Step(
+        "prefill" if is_prefill else "decode", batch_size, tokens, engine_reports_idle=True, context=context
+    )
 
 
 def step_compiled_call(compiled: Function, model: Any, /, *args: Any, **kwargs: Any) -> Function | None:
@@ -86,11 +91,13 @@ def notice_idle(has_batch: bool, *args: Any, **kwargs: Any) -> None:
 
 def describe_batch(manager: Any, *args: Any, **kwargs: Any) -> Step:
     layers.add_model(manager.model)
-    requests = [_describe_request(entry) for entry in _batch_entries(manager.batch_processor)]
+    entries = _batch_entries(manager.batch_processor)
+    requests = [_describe_request(entry) for entry in entries]
+    context = sum(getattr(entry, "state", entry).position_offset for entry in entries)
     kinds = {is_prefill for is_prefill, _ in requests}
     stage = "mixed" if len(kinds) > 1 else "prefill" if True in kinds else "decode"
     tokens = sum(length for _, length in requests)
-    return Step(stage, len(requests), tokens, is_real=tokens > 0, engine_reports_idle=True)
+    return Step(stage, len(requests), tokens, is_real=tokens > 0, engine_reports_idle=True, context=context)
 
 
 def _batch_entries(processor: Any) -> Any:

@@ -45,7 +45,9 @@ def describe_batch(worker: Any, scheduler_output: Any, *args: Any, **kwargs: Any
     prefills = len(scheduler_output.scheduled_new_reqs) + _later_prompt_chunks(scheduler_output)
     stage = "decode" if not prefills else "prefill" if prefills == len(requests) else "mixed"
     is_real = tokens > 0 and not _WARMUP_ID.match(next(iter(requests)))
-    return Step(stage, len(requests), tokens, is_real=is_real, is_continued=True)
+    earlier = sum(request.num_computed_tokens for request in scheduler_output.scheduled_new_reqs)
+    context = tokens + earlier + sum(scheduler_output.scheduled_cached_reqs.num_computed_tokens)
+    return Step(stage, len(requests), tokens, is_real=is_real, is_continued=True, context=context)
 
 
 def finish_step_with_output(output: Any, *args: Any, **kwargs: Any) -> None:

@@ -60,9 +60,10 @@ class PhaseScope(Scope):
         duration_ns, free_bytes = time.perf_counter_ns() - phase.began_ns, accelerator.free_bytes()
         if phase.number is not None:
             note(PhaseEnded(phase.number, duration_ns, free_bytes))
-        if phase.free_bytes is not None and free_bytes is not None:
+        if phase.free_bytes is not None and free_bytes is not None and self._span.is_traced():
             # A span's name is fixed when it opens, so the figures get a short one of their own.
-            Span.close(self._span.open(f"free_bytes[before={phase.free_bytes} after={free_bytes}]"))
+            figures = f"free_bytes[before={phase.free_bytes} after={free_bytes}]"
+            Span.close(Span(figures, nvtx=self._span.nvtx, is_logged=False).open())
 
 
 def _checked(details: object) -> Details:

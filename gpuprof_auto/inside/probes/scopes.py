@@ -9,10 +9,11 @@ from typing import Any
 
 from gpuprof_auto.inside import torch_api
 from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.log import rings
 from gpuprof_auto.inside.probes.phases import PhaseScope
 from gpuprof_auto.inside.spans.span import OpenSpan, Span
 from gpuprof_auto.inside.spans.wrappers import Args, Function, Kwargs, Scope, SpanScope, wrap, wrap_call
-from gpuprof_auto.inside.steps.scope import StepScope
+from gpuprof_auto.inside.steps.scope import DeviceWork, StepScope
 from gpuprof_auto.inside.steps.step import Step, infer_step, step_from_description
 from gpuprof_auto.settings.probe_table import INFERRED_STAGE, Location, Probe
 
@@ -37,6 +38,8 @@ class Instrumentation:
             self._scopes.append(_LabelledSpan(span, self._hook(probe.label)))
         elif span:
             self._scopes.append(SpanScope(span))
+        if probe.device_work:
+            self._scopes.append(DeviceWork())
         if probe.around:
             self._scopes.append(_Around(self._hook(probe.around), self._fuse))
 
@@ -56,25 +59,41 @@ class Instrumentation:
             scope.switch_off()
 
     def _hook(self, at: Location) -> Function:
-        return functools.partial(self._fuse.call, _call_at, at)
+        function: Function | None = None
+
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            nonlocal function
+            if self._fuse.blown:
+                return None
+            try:
+                if function is None or rings.is_pending:
+                    rings.is_open()  # reaching any probe starts the step log, for its GC pauses
+                    function = _function_at(at)
+                return function(*args, **kwargs)
+            except Exception as error:
+                self._fuse.blow(error)
+                return None
+
+        return hook
+
+    @functools.cached_property
+    def _describer(self) -> Function:
+        assert self._probe.describe is not None
+        return _function_at(self._probe.describe)
 
     def _describe(self, args: Args, kwargs: Kwargs) -> Step | None:
         stage = None if self._probe.step == INFERRED_STAGE else self._probe.step
         if self._probe.describe:
-            description = _call_at(self._probe.describe, *args, **kwargs)
+            description = self._describer(*args, **kwargs)
             return None if description is None else step_from_description(description, stage or "other")
         inferred = infer_step(args, kwargs)
         return inferred._replace(stage=stage, is_inferred=False) if stage else inferred
 
 
-@functools.cache
-def _function_at(at: Location) -> Any:
-    return functools.reduce(getattr, at.attribute.split("."), importlib.import_module(at.module))
-
-
-def _call_at(at: Location, /, *args: Any, **kwargs: Any) -> Any:
-    # Imported at the first call: while the probe attaches, the import could be circular.
-    return _function_at(at)(*args, **kwargs)
+def _function_at(at: Location) -> Function:
+    """Ask at the first call: while the probe attaches, the import could be circular."""
+    found: Any = functools.reduce(getattr, at.attribute.split("."), importlib.import_module(at.module))
+    return found  # type: ignore[no-any-return]
 
 
 def _engine_emits(annotation: tuple[Location, ...], nvtx: tuple[Location, ...]) -> tuple[bool, bool]:
@@ -92,7 +111,7 @@ class _LabelledSpan(SpanScope):
     def enter(self, args: Args, kwargs: Kwargs) -> OpenSpan | None:
         if not self.span.is_wanted():
             return None
-        label = self._label(*args, **kwargs)
+        label = self._label(*args, **kwargs) if self.span.is_traced() else None
         return self.span.open(label if isinstance(label, str) else None)
 
 

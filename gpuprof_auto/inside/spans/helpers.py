@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from gpuprof_auto.inside import torch_api
 from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.log import rings
 from gpuprof_auto.inside.spans import markers
 from gpuprof_auto.inside.spans.span import OpenSpan, Span
 from gpuprof_auto.inside.spans.wrappers import SpanScope, wrap, wrap_descriptor
@@ -76,7 +77,7 @@ def _range(name: str, color: _Color, nvtx: bool) -> AbstractContextManager[None]
     if torch_api.is_dynamo_tracing() or _DISABLED:
         return _NO_SPAN
     if (
-        not (nvtx or torch_api.profiler._is_profiler_enabled or markers.is_sending)
+        not (nvtx or torch_api.profiler._is_profiler_enabled or markers.is_sending or rings.is_wanted)
         or torch_api.dynamo_frame_hook()
     ):
         return _NO_SPAN

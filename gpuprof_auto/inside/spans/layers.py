@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from gpuprof_auto.inside import torch_api
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Fuse, warn
 from gpuprof_auto.inside.patches import Patch
 from gpuprof_auto.inside.spans.span import OpenSpan, Span
 from gpuprof_auto.inside.spans.wrappers import Args, Kwargs, Scope, wrap
@@ -20,27 +20,41 @@ class LayerSpans(Scope):
         self.configure(Settings())
 
     def configure(self, settings: Settings) -> None:
-        self._depth = settings.layers
+        self._settings = settings
         self._is_gated = "layers" in settings.nvtx
-        self._nvtx = self._is_gated or "CUDA_PROFILER" in settings.activities
         self._fuse = Fuse("--layers")
+        self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._named_for: tuple[int, bool] | None = None
         self._spans: dict[int, Span | None] = {}  # by id, since a module need not be hashable
-        self._has_model = self._is_pinned = False
-        self.set_recording(False)
+        self._is_pinned = self._has_compiled = False
+        self.set_recording(None)
 
     def add_model(self, model: Any) -> None:
         """Engines name their model, because they call its `forward` and its children would seem roots."""
-        if self._depth and id(model) not in self._spans:
-            self._has_model = True
-            self._fuse.call(self._name_children, model)
+        if id(model) not in self._models:
+            self._models[id(model)] = model
+            if self._named_for is not None:
+                self._fuse.call(self._name_children, model)
 
-    def set_recording(self, is_recording: bool) -> None:
-        self._is_on = bool(self._depth) and (is_recording or self._is_gated)
+    def set_recording(self, piece: Settings | None) -> None:
+        """The settings of the piece that is being recorded, if any."""
+        depth = piece.layers if piece else self._settings.layers * self._is_gated
+        if depth and self._has_compiled and not self._is_pinned:
+            warn("activity-skipped", "--layers would recompile this program now: give it when the run starts")
+            depth = 0
+        wanted = depth, self._is_gated or (piece is not None and "CUDA_PROFILER" in piece.activities)
+        if depth and wanted != self._named_for:
+            self._named_for = wanted
+            self._spans.clear()
+            for model in list(self._models.values()):
+                self._fuse.call(self._name_children, model)
+        self._is_on = bool(depth)
         self.update()
 
-    def pin(self) -> None:
+    def before_compiling(self) -> None:
         """Compiled code guards on `Module.__call__`, so it must not change after a torch.compile."""
-        self._is_pinned = bool(self._depth)
+        self._has_compiled = True
+        self._is_pinned = self._is_pinned or self._is_on or bool(self._settings.layers)
         self.update()
 
     def update(self) -> None:
@@ -53,7 +67,7 @@ class LayerSpans(Scope):
     def enter(self, args: Args, kwargs: Kwargs) -> OpenSpan | None:
         if not self._is_on:
             return None
-        if not self._has_model and id(args[0]) not in self._spans:
+        if not self._models and id(args[0]) not in self._spans:
             self._fuse.call(self._name_children, args[0])
         span = self._spans.get(id(args[0]))
         return span.open() if span is not None and span.is_wanted() else None
@@ -62,12 +76,14 @@ class LayerSpans(Scope):
         Span.close(entered)
 
     def _name_children(self, root: Any) -> None:
+        assert self._named_for is not None
+        depth, nvtx = self._named_for
         for path, module in root.named_modules():
             if id(module) not in self._spans:
                 weakref.finalize(module, self._spans.pop, id(module), None)
             path = path.replace("_orig_mod.", "")  # torch.compile's wrapper
-            is_shown = path and path.count(".") < self._depth
-            self._spans[id(module)] = Span(path, nvtx=self._nvtx) if is_shown else None
+            is_shown = path and path.count(".") < depth
+            self._spans[id(module)] = Span(path, nvtx=nvtx, is_logged=False) if is_shown else None
 
 
 layers = LayerSpans()

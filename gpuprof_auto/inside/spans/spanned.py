@@ -10,6 +10,7 @@ from types import CodeType
 from typing import Any
 
 from gpuprof_auto.inside import torch_api
+from gpuprof_auto.inside.log import rings
 from gpuprof_auto.inside.spans import markers
 from gpuprof_auto.inside.spans.span import Span
 
@@ -17,17 +18,28 @@ from gpuprof_auto.inside.spans.span import Span
 _TEMPLATE = """
 def wrap(function__, span__):
     def spanned({parameters}):
-        if (
-            torch_api__.is_dynamo_tracing()
-            or not (span__.nvtx or torch_api__.profiler._is_profiler_enabled or markers__.is_sending)
-            or torch_api__.dynamo_frame_hook()
-        ):
+        if torch_api__.is_dynamo_tracing():
             return function__({arguments})
-        opened__ = span__.open()
+        if (
+            span__.nvtx or torch_api__.profiler._is_profiler_enabled
+            or markers__.is_sending or rings__.is_pending
+        ):
+            if torch_api__.dynamo_frame_hook():
+                return function__({arguments})
+            opened__ = span__.open()
+            try:
+                return function__({arguments})
+            finally:
+                span__.close(opened__)
+        if (slots__ := rings__.span_slots) is None or (name__ := span__.log_name) is None:
+            return function__({arguments})
+        # rings.open_span and rings.close, written out.
+        slot__, thread__, start__ = next__(slots__), rings__.this_thread(), rings__.now_ns()
+        rings__.pack_span(rings__.memory, slot__, 0, thread__, name__, start__)
         try:
             return function__({arguments})
         finally:
-            span__.close(opened__)
+            rings__.pack_span(rings__.memory, slot__, rings__.now_ns(), thread__, name__, start__)
 
     return spanned
 """
@@ -55,7 +67,12 @@ def _parameters_and_arguments(code: CodeType) -> tuple[str, str]:
 
 @functools.cache
 def _compile(parameters: str, arguments: str) -> Callable[[Callable[..., Any], Span], Callable[..., Any]]:
-    namespace: dict[str, Any] = {"torch_api__": torch_api, "markers__": markers}
+    namespace: dict[str, Any] = {
+        "torch_api__": torch_api,
+        "markers__": markers,
+        "rings__": rings,
+        "next__": next,
+    }
     exec(
         compile(_TEMPLATE.format(parameters=parameters, arguments=arguments), "<gpuprof span>", "exec"),
         namespace,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from gpuprof_auto.inside import accelerator
 from gpuprof_auto.inside.guard import Fuse
 from gpuprof_auto.inside.spans.span import OpenSpan, Span
 from gpuprof_auto.inside.spans.wrappers import Args, Kwargs, Scope
@@ -28,35 +27,52 @@ class StepScope(Scope):
         self._source = source
         self._describe = describe
         self._fuse = fuse
-        self._step_span = Span("step", nvtx=stepper.nvtx_steps, engine_emits=engine_emits_step)
+        self._step_span = Span(
+            "step", nvtx=stepper.nvtx_steps, engine_emits=engine_emits_step, is_logged=False
+        )
         self._call_span = call_span
 
-    def enter(self, args: Args, kwargs: Kwargs) -> tuple[Step | None, list[OpenSpan]] | None:
-        step = None
+    def enter(
+        self, args: Args, kwargs: Kwargs
+    ) -> tuple[Step | None, OpenSpan | None, OpenSpan | None] | None:
+        step = call = labelled = None
         if stepper.thread.step is None and not self._fuse.blown:
-            step = self._fuse.call(self._begin, args, kwargs)
+            try:
+                step = None if stepper.is_inside_graph_building() else self._describe(args, kwargs)
+                if step is not None:
+                    stepper.begin(step, self._source)
+            except Exception as error:
+                step = None
+                self._fuse.blow(error)
             if self._fuse.blown:
                 stepper.idle()  # no further step will end the capture
-        spans = []
         if self._call_span is not None and self._call_span.is_wanted():
-            spans.append(self._call_span.open())
-        if step is not None and step.batch_size != 0 and self._step_span.is_wanted():
-            spans.append(self._step_span.open(step.label))
-        return (step, spans) if step or spans else None
+            call = self._call_span.open()
+        if step is not None and step.batch_size != 0 and self._step_span.is_traced():
+            labelled = self._step_span.open(step.label)
+        return (step, call, labelled) if step or call else None
 
-    def exit(self, entered: tuple[Step | None, list[OpenSpan]]) -> None:
-        step, spans = entered
-        for opened in reversed(spans):
-            Span.close(opened)
+    def exit(self, entered: tuple[Step | None, OpenSpan | None, OpenSpan | None]) -> None:
+        step, call, labelled = entered
+        if labelled is not None:
+            Span.close(labelled)
+        if call is not None:
+            Span.close(call)
         if step is not None:
-            stepper.end(step)
+            try:
+                stepper.end(step)
+            except Exception as error:
+                self._fuse.blow(error)
 
     def switch_off(self) -> None:
         self._fuse.blown = True
         self._call_span = None
 
-    def _begin(self, args: Args, kwargs: Kwargs) -> Step | None:
-        step = self._describe(args, kwargs) if accelerator.is_real_execution() else None
-        if step is not None:
-            stepper.begin(step, self._source)
-        return step
+
+class DeviceWork(Scope):
+    def enter(self, args: Args, kwargs: Kwargs) -> bool:
+        stepper.mark_device()
+        return True
+
+    def exit(self, entered: bool) -> None:
+        stepper.mark_device()

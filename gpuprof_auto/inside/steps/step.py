@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gpuprof_auto.inside import torch_api
-from gpuprof_auto.rundir.names import STAGE_SUFFIXES
+from gpuprof_auto.rundir.names import step_label
 from gpuprof_auto.settings.windows import STAGES
 
 
@@ -17,13 +17,12 @@ class Step(NamedTuple):
     is_inferred: bool = False
     engine_reports_idle: bool = False  # so a capture can run on past the step, to take in its results
     is_continued: bool = False  # by another call, after which the engine's hook calls `finish`
+    context: int | None = None  # the tokens that its requests attend to, in all
+    marks_device_work: bool = False  # its GPU work is on the stream of a `device_work` probe
 
     @property
     def label(self) -> str:
-        mode = self.mode or STAGE_SUFFIXES.get(self.stage, "OTHER")
-        batch = "" if self.batch_size is None else f" bs={self.batch_size}"
-        tokens = f" toks={self.tokens}" if mode == "EXTEND" and self.tokens is not None else ""
-        return f"step[{mode}{batch}{tokens}]"
+        return step_label(self.stage, self.batch_size, self.tokens, self.mode)
 
 
 def step_from_description(description: Step | Mapping[str, Any], default_stage: str) -> Step:
@@ -31,12 +30,14 @@ def step_from_description(description: Step | Mapping[str, Any], default_stage: 
     if isinstance(description, Step):
         return description
     stage = description.get("stage", default_stage)
-    sizes = [description.get(key) for key in ("batch_size", "tokens")]
+    sizes = [description.get(key) for key in ("batch_size", "tokens", "context")]
     if stage not in STAGES:
         raise ValueError(f"describe gave a stage other than {', '.join(STAGES)}")
-    if not all(size is None or (type(size) is int and 0 <= size < 2**63) for size in sizes):
-        raise TypeError("describe must give batch_size and tokens as plain int")  # int(tensor) would sync
-    return Step(stage, sizes[0], sizes[1], is_real=not description.get("warmup"))
+    if not all(size is None or (type(size) is int and 0 <= size < 2**40) for size in sizes):
+        raise TypeError(
+            "describe must give batch_size, tokens and context as plain int"
+        )  # int(tensor) would sync
+    return Step(stage, sizes[0], sizes[1], is_real=not description.get("warmup"), context=sizes[2])
 
 
 def infer_step(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Step:

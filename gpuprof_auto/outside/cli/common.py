@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ import click
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside import progress
-from gpuprof_auto.settings.options import OPTIONS, parse_setting
+from gpuprof_auto.settings.options import OPTIONS, Option, parse_setting
 
 _Callback = TypeVar("_Callback", bound=Callable[..., Any])
 
@@ -55,21 +55,21 @@ def say_lines(lines: Iterable[str]) -> None:
     say("\n".join(lines))
 
 
-def setting_options(callback: _Callback) -> _Callback:
-    for option in reversed(OPTIONS):
-        if option.flags:
+def options_for(options: Sequence[Option]) -> Callable[[_Callback], _Callback]:
+    def add_options(callback: _Callback) -> _Callback:
+        for option in reversed([option for option in options if option.flags]):
             kind: dict[str, Any] = {"metavar": option.metavar} if option.metavar else {"is_flag": True}
             text = f"{option.help} [{option.variable}{'' if option.metavar else f'={option.switch_value}'}]"
             add = click.option(*option.flags, option.field, multiple=option.repeatable, help=text, **kind)
             callback = add(callback)
-    return callback
+        return callback
+
+    return add_options
 
 
-def environment_with(flags: dict[str, Any]) -> dict[str, str]:
-    """Our environment, with each flag that was given written into its variable."""
-    environ = dict(os.environ)
-    if b"LC_CTYPE=" not in Path("/proc/self/environ").read_bytes():
-        environ.pop("LC_CTYPE", None)  # Python sets it for itself in the C locale
+def variables_of(flags: dict[str, Any]) -> dict[str, str]:
+    """The variable of each flag that was given."""
+    variables = {}
     for option in OPTIONS:
         value = flags.get(option.field)
         if value in (None, False, ()):
@@ -78,5 +78,12 @@ def environment_with(flags: dict[str, Any]) -> dict[str, str]:
         if not text.strip():
             raise InputError(f"{option.flags[-1]} is empty: expected {option.metavar}")
         parse_setting(option.flags[-1], text, option.parse)
-        environ[option.variable] = text
-    return environ
+        variables[option.variable] = text
+    return variables
+
+
+def environment_with(flags: dict[str, Any]) -> dict[str, str]:
+    environ = dict(os.environ)
+    if b"LC_CTYPE=" not in Path("/proc/self/environ").read_bytes():
+        environ.pop("LC_CTYPE", None)  # Python sets it for itself in the C locale
+    return environ | variables_of(flags)

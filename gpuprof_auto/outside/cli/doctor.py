@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
-from gpuprof_auto.outside.cli.common import Command, environment_with, printable, setting_options
+from gpuprof_auto.outside.cli.common import Command, environment_with, options_for, printable
 from gpuprof_auto.outside.doctor.checks import run_checks
-from gpuprof_auto.settings.options import load_settings
+from gpuprof_auto.settings.options import OPTIONS, load_settings
 
 
 @click.command(cls=Command)
-@setting_options
+@options_for(OPTIONS)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def doctor(as_json: bool, **flags: Any) -> None:
     """Check the set-up in seconds, before a long model load.

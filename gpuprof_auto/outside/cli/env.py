@@ -6,14 +6,14 @@ from typing import Any
 
 import click
 
-from gpuprof_auto.outside.cli.common import Command, environment_with, say, setting_options
+from gpuprof_auto.outside.cli.common import Command, environment_with, options_for, say
 from gpuprof_auto.outside.launch.environment import prepare_run
 from gpuprof_auto.outside.launch.nsys import nsys_options
-from gpuprof_auto.settings.options import load_settings
+from gpuprof_auto.settings.options import OPTIONS, load_settings
 
 
 @click.command(cls=Command)
-@setting_options
+@options_for(OPTIONS)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, as Ray's env_vars takes.")
 def env(as_json: bool, **flags: Any) -> None:
     """Print the variables for workers that gpuprof-run does not launch.

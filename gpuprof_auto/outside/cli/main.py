@@ -2,15 +2,20 @@
 
 import click
 
+from gpuprof_auto.outside.cli.capture import capture
 from gpuprof_auto.outside.cli.common import HELP_FLAGS
 from gpuprof_auto.outside.cli.convert import convert
 from gpuprof_auto.outside.cli.doctor import doctor
 from gpuprof_auto.outside.cli.env import env
 from gpuprof_auto.outside.cli.finish import finish
 from gpuprof_auto.outside.cli.merge import merge
+from gpuprof_auto.outside.cli.status import status
+from gpuprof_auto.outside.cli.stop import stop
 
 
-@click.group(commands=[convert, doctor, env, finish, merge], context_settings=HELP_FLAGS)
+@click.group(
+    commands=[capture, convert, doctor, env, finish, merge, status, stop], context_settings=HELP_FLAGS
+)
 @click.version_option(package_name="gpuprof-auto")
 def gpuprof() -> None:
     """Work with runs and traces. To make a run:

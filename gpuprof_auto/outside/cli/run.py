@@ -1,6 +1,7 @@
 """gpuprof-run"""
 
 import os
+import shlex
 import shutil
 from typing import Any, NoReturn
 
@@ -11,9 +12,9 @@ from gpuprof_auto.outside.cli.common import (
     Command,
     environment_with,
     long_work,
+    options_for,
     say,
     say_lines,
-    setting_options,
 )
 from gpuprof_auto.outside.finish.finish import finish_run, publishing_meanwhile
 from gpuprof_auto.outside.finish.summary import summarize
@@ -22,11 +23,11 @@ from gpuprof_auto.outside.launch.environment import prepare_run
 from gpuprof_auto.outside.launch.nsys import ChildUnderNsys, find_nsys, nsys_command
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.settings.activities import is_under_nsys
-from gpuprof_auto.settings.options import load_settings
+from gpuprof_auto.settings.options import OPTIONS, load_settings
 
 
 @click.command(cls=Command, context_settings={**HELP_FLAGS, "allow_interspersed_args": False})
-@setting_options
+@options_for(OPTIONS)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.version_option(package_name="gpuprof-auto")
 def gpuprof_run(command: tuple[str, ...], **flags: Any) -> NoReturn:
@@ -35,8 +36,8 @@ def gpuprof_run(command: tuple[str, ...], **flags: Any) -> NoReturn:
     \b
         gpuprof-run --capture prefill:2,decode:5 python serve.py
 
-    A STAGE is prefill, decode, mixed, other or any. The keys are start_step, min_batch, min_tokens, repeat,
-    max_seconds and max_pieces. Each option only sets the variable in brackets, so either will do.
+    A STAGE is prefill, decode, mixed, other or any. The keys are start_step, min_batch, min_tokens, slower,
+    repeat, max_seconds and max_pieces. Each option only sets the variable in brackets, so either will do.
     """
     environ = environment_with(flags)
     settings = load_settings(environ)
@@ -52,10 +53,11 @@ def gpuprof_run(command: tuple[str, ...], **flags: Any) -> NoReturn:
     elif settings.nsys:
         say("already under nsys: NVTX is on, torch's profiler is off, and windows call cudaProfilerStart")
     run, variables = prepare_run(settings, environ, command)
-    say(
-        f"writing to {run.path}"
-        + f"; capturing {','.join(map(str, settings.windows))}" * bool(settings.windows)
-    )
+    if settings.windows:
+        say(f"writing to {run.path}; capturing {','.join(map(str, settings.windows))}")
+    else:
+        live = shlex.join(["gpuprof", "capture", str(run.path), "decode:5"])
+        say(f"writing to {run.path}; to capture at any time: {live}")
     if starts_nsys:
         nsys = nsys_command(environ, run, bool(settings.windows))
         child: Child = ChildUnderNsys(nsys, run.nsys_log, command, environ | variables)

@@ -41,10 +41,12 @@ def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = 
         captures = [outcome for log in logs for outcome in capture_outcomes(log, published, ended)]
         if ended and not captures:
             captures = _unarmed_windows(start, workers)
-        settings = start.recorded_settings()
-        merges = (
-            merge_captures(run, settings, workers, captures, start.merges, ended) if settings.merge else []
-        )
+        merges = merge_captures(run, start.recorded_settings(), logs, captures, start.merges, ended)
+        warnings = [warning for log in logs for warning in log.every(records.Warned)]
+        if ended and (with_steps := [log for log in logs if log.folder.step_log.exists()]):
+            from gpuprof_auto.outside.finish.timeline import write_timeline  # loads Arrow
+
+            warnings += write_timeline(run, with_steps)
         manifest = msgspec.structs.replace(
             start,
             exit_status=start.exit_status if exit_status is None else exit_status,
@@ -54,9 +56,10 @@ def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = 
             probes=_probes(logs, start.probes.asked),
             captures=sorted(captures, key=lambda capture: capture.rank or 0),
             merges=merges,
-            nsys_reports=collect_nsys_reports(run) if ended else [],
+            timeline=run.timeline.name if run.timeline.exists() else None,
+            nsys_reports=collect_nsys_reports(run) if ended else start.nsys_reports,
             phases=[phase for log in logs for phase in read_phases(log)],
-            warnings=list(dict.fromkeys(warning for log in logs for warning in log.every(records.Warned))),
+            warnings=list(dict.fromkeys(warnings)),
         )
         write_manifest(run, manifest)
     return manifest
@@ -100,6 +103,7 @@ def _workers(logs: list[ProcessLog]) -> Iterator[Worker]:
     for log in logs:
         ready, process = log.last(records.WorkerReady), log.last(records.ProcessStarted)
         if ready and process:
+            totals = read_tally(log.folder.tally)
             yield Worker(
                 rank=ready.rank.number,
                 label=ready.rank.label,
@@ -108,7 +112,9 @@ def _workers(logs: list[ProcessLog]) -> Iterator[Worker]:
                 pid=process.pid,
                 step_source=ready.step_source,
                 stages_inferred=ready.stages_inferred,
-                steps={stage: totals.steps for stage, totals in read_tally(log.folder.tally).items()},
+                steps={stage: total.steps for stage, total in totals.items()},
+                tokens={stage: total.tokens for stage, total in totals.items()},
+                step_time_ms={stage: round(total.wall_ns / 1e6, 3) for stage, total in totals.items()},
             )
 
 

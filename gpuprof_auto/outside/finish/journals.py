@@ -1,12 +1,14 @@
 """Reading back what each process said about itself."""
 
 import typing
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import msgspec
 
 from gpuprof_auto.rundir import records
 from gpuprof_auto.rundir.layout import ProcessFolder, RunDirectory
+from gpuprof_auto.settings.windows import Window, parse_windows
 
 _RECORD_TYPES = {kind.__name__: kind for kind in typing.get_args(records.Record)}
 _Kind = typing.TypeVar("_Kind")
@@ -20,6 +22,20 @@ class CaptureLog:
 
 
 @dataclass(frozen=True)
+class WindowLog:
+    index: int
+    window: Window
+    request: str | None
+    merge: bool
+    captures: list[CaptureLog]
+    closed_because: str | None
+
+    @property
+    def is_open(self) -> bool:
+        return not self.closed_because and sum(bool(c.ended) for c in self.captures) < self.window.repeat
+
+
+@dataclass(frozen=True)
 class ProcessLog:
     folder: ProcessFolder
     entries: list[records.Record]
@@ -30,7 +46,28 @@ class ProcessLog:
     def last(self, kind: type[_Kind]) -> _Kind | None:
         return next(reversed(self.every(kind)), None)
 
-    def captures(self) -> list[CaptureLog]:
+    def windows(self) -> list[WindowLog]:
+        armed = [(record, text) for record in self.every(records.WindowsArmed) for text in record.windows]
+        closed = {record.window: record.reason for record in self.every(records.WindowClosed)}
+        captures = defaultdict(list)
+        for capture in self._captures():
+            captures[capture.started.window].append(capture)
+        return [
+            WindowLog(index, window, record.request, record.merge, captures[index], closed.get(index))
+            for index, (record, text) in enumerate(armed)
+            for window in parse_windows(text)
+        ]
+
+    def open_windows(self) -> list[WindowLog]:
+        return [window for window in self.windows() if window.is_open]
+
+    def steps_written(self, request: str) -> int:
+        captures = (
+            capture for window in self.windows() if window.request == request for capture in window.captures
+        )
+        return sum(len(piece.steps) for capture in captures for piece in capture.pieces)
+
+    def _captures(self) -> list[CaptureLog]:
         by_key: dict[str, CaptureLog] = {}
         for entry in self.entries:
             match entry:

@@ -23,6 +23,8 @@ class Worker(msgspec.Struct, frozen=True):
     step_source: str
     stages_inferred: bool
     steps: dict[str, int]
+    tokens: dict[str, int]
+    step_time_ms: dict[str, float]
 
 
 class ProbeOutcome(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -43,7 +45,9 @@ class CaptureOutcome(msgspec.Struct, frozen=True):
     status: Literal["complete", "short", "failed", "never_fired"]
     rank: int | None = None
     reason: str | None = None
+    request: str | None = None
     id: str | None = None
+    prefix: str | None = None
     stage: str | None = None
     activities: list[str] = []
     file: str | None = None
@@ -85,6 +89,7 @@ class Manifest(msgspec.Struct, frozen=True):
     probes: Probes = Probes()
     captures: list[CaptureOutcome] = []
     merges: list[MergeOutcome] = []
+    timeline: str | None = None
     nsys_reports: list[str] = []
     phases: list[Phase] = []
     warnings: list[Warned] = []

@@ -3,39 +3,57 @@
 from collections import defaultdict
 
 from gpuprof_auto.errors import InputError
-from gpuprof_auto.outside.finish.manifest import CaptureOutcome, MergeOutcome, Worker
+from gpuprof_auto.outside.finish.journals import ProcessLog
+from gpuprof_auto.outside.finish.manifest import CaptureOutcome, MergeOutcome
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.names import TRACE_SUFFIX, merged_name
+from gpuprof_auto.rundir.records import WorkerReady
 from gpuprof_auto.settings.options import Settings
 
 
 def merge_captures(
     run: RunDirectory,
     settings: Settings,
-    workers: list[Worker],
+    logs: list[ProcessLog],
     captures: list[CaptureOutcome],
     earlier: list[MergeOutcome],
     ended: bool,
 ) -> list[MergeOutcome]:
-    """While the run goes on, a capture waits until all its ranks have written it."""
-    world = range(max((worker.world_size for worker in workers), default=0))
-    expected = {rank for rank in world if settings.ranks is None or rank in settings.ranks}
-    by_name: defaultdict[str, dict[int, str]] = defaultdict(dict)
+    """While the run goes on, a capture waits for every live rank that may still write it."""
+    workers = [(log, worker.rank) for log in logs if (worker := log.last(WorkerReady))]
+    world = range(max((rank.world_size for _, rank in workers), default=0))
+    expected: defaultdict[str | None, set[int]] = defaultdict(set)
+    expected[None] = {rank for rank in world if settings.ranks is None or rank in settings.ranks}
+    awaited: defaultdict[str | None, set[int]] = defaultdict(set)
+    awaited[None] = expected[None] - {rank.number for _, rank in workers}
+    unmerged = set()
+    for log, rank in workers:
+        for window in log.windows():
+            expected[window.request].add(rank.number)
+            unmerged |= set() if window.merge else {window.request}
+            awaited[window.request] |= {rank.number} if window.is_open and log.folder.is_alive() else set()
+
+    outcomes = [outcome for outcome in earlier if outcome.file]
+    done = {tuple(outcome.sources) for outcome in outcomes}
+    for (name, request), files in _files_by_merge(captures).items():
+        sources, missing = [files[rank] for rank in sorted(files)], expected[request] - files.keys()
+        is_due = request not in unmerged and (ended or not missing & awaited[request])
+        if is_due and len(files) > 1 and tuple(sources) not in done:
+            outcomes.append(_merge(run, name, sources, sorted(files), sorted(missing)))
+    return outcomes
+
+
+def _files_by_merge(captures: list[CaptureOutcome]) -> dict[tuple[str, str | None], dict[int, str]]:
+    """Each rank's file, by the merged file's name and the request."""
+    by_merge: defaultdict[tuple[str, str | None], dict[int, str]] = defaultdict(dict)
     for capture in captures:
         if capture.file and capture.id and capture.stage and capture.rank is not None:
             traces = [file for file in (capture.file, *capture.other_files) if file.endswith(TRACE_SUFFIX)]
             # RPD's trace, where it lies beside torch's, is on another clock.
-            for file, prefix in zip(
-                traces, (settings.prefix, "-".join(filter(None, ["rpd", settings.prefix]))), strict=False
-            ):
-                by_name[merged_name(prefix, capture.id, capture.stage)][capture.rank] = file
-    outcomes = [outcome for outcome in earlier if outcome.file]
-    done = {tuple(outcome.sources) for outcome in outcomes}
-    for name, files in by_name.items():
-        sources, missing = [files[rank] for rank in sorted(files)], sorted(expected - files.keys())
-        if len(files) > 1 and tuple(sources) not in done and (ended or not missing):
-            outcomes.append(_merge(run, name, sources, sorted(files), missing))
-    return outcomes
+            prefixes = (capture.prefix, "-".join(filter(None, ["rpd", capture.prefix])))
+            for file, prefix in zip(traces, prefixes, strict=False):
+                by_merge[merged_name(prefix, capture.id, capture.stage), capture.request][capture.rank] = file
+    return by_merge
 
 
 def _merge(

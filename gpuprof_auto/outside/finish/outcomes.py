@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 
-from gpuprof_auto.outside.finish.journals import CaptureLog, ProcessLog
+from msgspec.structs import replace
+
+from gpuprof_auto.outside.finish.journals import CaptureLog, ProcessLog, WindowLog
 from gpuprof_auto.outside.finish.manifest import CaptureOutcome
 from gpuprof_auto.outside.finish.publish import Published
-from gpuprof_auto.rundir.records import Warned, WindowsClosed, WorkerReady
+from gpuprof_auto.rundir.records import Warned, WorkerReady
 from gpuprof_auto.rundir.tally import StageTotals, read_tally
-from gpuprof_auto.settings.windows import Window, parse_windows
+from gpuprof_auto.settings.windows import Window
 
 
 def capture_outcomes(log: ProcessLog, published: list[Published], ended: bool) -> Iterator[CaptureOutcome]:
@@ -15,44 +17,44 @@ def capture_outcomes(log: ProcessLog, published: list[Published], ended: bool) -
     worker = log.last(WorkerReady)
     if worker is None:
         return
-    captures = log.captures()
     own = [entry for entry in published if entry.process == log.folder.path.name]
-    for index, window in enumerate(parse_windows(",".join(worker.windows))):
-        fired = [capture for capture in captures if capture.started.window == index]
-        for capture in fired:
+    ended = ended or not log.folder.is_alive()
+    for armed in log.windows():
+        blank = CaptureOutcome(
+            str(armed.window), "failed", worker.rank.number, stage=armed.window.stage, request=armed.request
+        )
+        for capture in armed.captures:
             if capture.ended or ended:
-                yield from _outcomes_of(log, worker.rank.number, window, capture, own)
-        if ended and len(fired) < window.repeat:
-            reason = _why_no_more(log, window)
-            if fired:
-                reason = (
-                    f"{window.repeat - len(fired)} of its {window.repeat} repeats were left when {reason}"
-                )
-            yield CaptureOutcome(str(window), "never_fired", worker.rank.number, reason, stage=window.stage)
+                yield from _outcomes_of(log, armed, capture, own, blank)
+        if (ended or armed.closed_because) and (left := armed.window.repeat - len(armed.captures)):
+            reason = _why_no_more(log, armed)
+            if armed.captures:
+                reason = f"{left} of its {armed.window.repeat} repeats were left when {reason}"
+            yield replace(blank, status="never_fired", reason=reason)
 
 
 def _outcomes_of(
-    log: ProcessLog, rank: int, window: Window, capture: CaptureLog, published: list[Published]
+    log: ProcessLog, armed: WindowLog, capture: CaptureLog, published: list[Published], blank: CaptureOutcome
 ) -> Iterator[CaptureOutcome]:
+    window = armed.window
     if capture.ended:
         shortfall = capture.ended.shortfall
     elif log.folder.recording_marker.exists() and sum(len(p.steps) for p in capture.pieces) < window.steps:
         shortfall = "the process was killed, or is still running, with steps recorded but not yet written"
     else:
-        shortfall = _why_no_more(log, window)
+        shortfall = _why_no_more(log, armed)
     if not capture.pieces:
-        yield CaptureOutcome(str(window), "failed", rank, shortfall, capture.started.capture_id, window.stage)
+        yield replace(blank, reason=shortfall, id=capture.started.capture_id)
     for entry in published:
         if pieces := [piece for piece in capture.pieces if piece.number in entry.pieces]:
             steps = [step for piece in pieces for step in piece.steps]
             is_short = len(steps) < window.steps
-            yield CaptureOutcome(
-                window=str(window),
+            yield replace(
+                blank,
                 status="failed" if entry.problem else "short" if is_short else "complete",
-                rank=rank,
                 reason=entry.problem or ((shortfall or "the rest is in another file") if is_short else None),
                 id=entry.capture_id,
-                stage=window.stage,
+                prefix=capture.started.prefix,
                 file=entry.file,
                 other_files=entry.other_files,
                 activities=list(pieces[0].activities),
@@ -63,13 +65,16 @@ def _outcomes_of(
             )
 
 
-def _why_no_more(log: ProcessLog, window: Window) -> str:
-    if closed := log.last(WindowsClosed):
-        return closed.reason
+def _why_no_more(log: ProcessLog, armed: WindowLog) -> str:
+    window = armed.window
+    if armed.closed_because:
+        return armed.closed_because
     if unmet := unmet_condition(window, read_tally(log.folder.tally)):
         return unmet
     if any(warning.name == "other-profiler" for warning in log.every(Warned)):
         return "another torch profiler was running"
+    if window.slower and all(capture.ended for capture in armed.captures):
+        return f"no {'further ' * bool(armed.captures)}step took {window.slower} times its expected time"
     return _ran_out(window, read_tally(log.folder.tally))
 
 

@@ -16,6 +16,7 @@ from gpuprof_auto.outside.finish.journals import CaptureLog, ProcessLog
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.names import snapshot_name, trace_name
 from gpuprof_auto.rundir.records import PieceWritten, ProcessStarted, WorkerReady
+from gpuprof_auto.settings.windows import Window
 
 if TYPE_CHECKING:  # these load Arrow, which a run without traces can do without
     from gpuprof_auto.outside.finish.pieces import Contents
@@ -41,14 +42,19 @@ class Publisher:
         published = self._read_published()
         taken = {(entry.process, piece) for entry in published for piece in entry.pieces}
         for log in logs:
-            for capture in log.captures():
+            is_gone = not log.folder.is_alive()
+            for window, capture in ((w.window, capture) for w in log.windows() for capture in w.captures):
                 pieces = [p for p in capture.pieces if (log.folder.path.name, p.number) not in taken]
-                # RPD's database is live until then, and may lack rows.
-                if pieces and (run_has_ended or (capture.ended and "RPD" not in pieces[0].activities)):
-                    published.append(self._publish(log, capture, pieces))
+                # RPD's database is live until the run ends, and may lack rows.
+                if pieces and (
+                    run_has_ended or ((capture.ended or is_gone) and "RPD" not in pieces[0].activities)
+                ):
+                    published.append(self._publish(log, window, capture, pieces))
         return published
 
-    def _publish(self, log: ProcessLog, capture: CaptureLog, pieces: list[PieceWritten]) -> Published:
+    def _publish(
+        self, log: ProcessLog, window: Window, capture: CaptureLog, pieces: list[PieceWritten]
+    ) -> Published:
         worker, process, started = log.last(WorkerReady), log.last(ProcessStarted), capture.started
         entry = Published(log.folder.path.name, [piece.number for piece in pieces], started.capture_id)
         if worker is None or process is None:
@@ -64,7 +70,7 @@ class Publisher:
             "host_name": process.host,
             "distributedInfo": {"rank": worker.rank.number, "world_size": worker.rank.world_size},
             "gpuprof": {
-                "window": worker.windows[started.window],
+                "window": str(window),
                 "rank": asdict(worker.rank),
                 "steps": steps,
             },

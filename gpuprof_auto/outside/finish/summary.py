@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
+import msgspec
+
 from gpuprof_auto.outside.finish.manifest import CaptureOutcome, Manifest
 from gpuprof_auto.outside.words import as_ranges, counted
 from gpuprof_auto.rundir.layout import RunDirectory
@@ -35,6 +37,27 @@ def summarize(run: RunDirectory, manifest: Manifest) -> list[str]:
         if warning.name not in repeated or not (manifest.probes.missing or manifest.captures)
     ]
     return [f"summary of {run.path}", *(f"  {line}" for line in lines)]
+
+
+def describe_request(manifest: Manifest, request: str) -> tuple[list[str], list[str], bool]:
+    """What became of a live request: lines to show, its files, and whether it got all that it asked for."""
+    captures = [capture for capture in manifest.captures if capture.request == request]
+    files = [file for capture in captures for file in (capture.file, *capture.other_files) if file]
+    merges = [merged for merged in manifest.merges if set(merged.sources) <= set(files)]
+    own = msgspec.structs.replace(manifest, captures=captures, merges=merges, timeline=None)
+    lines = list(_captures(own)) if captures else ["nothing has been written yet"]
+    if (
+        len(
+            {
+                tuple(step.number for c in captures if c.rank == rank for step in c.steps)
+                for rank in {c.rank for c in captures}
+            }
+        )
+        > 1
+    ):
+        lines.append("the ranks captured different steps")
+    is_whole = bool(captures) and all(capture.status == "complete" for capture in captures)
+    return lines, files + [merged.file for merged in merges if merged.file], is_whole
 
 
 def describe_files(manifest: Manifest) -> Iterator[str]:
@@ -103,7 +126,9 @@ def _captures(manifest: Manifest) -> Iterator[str]:
             )
     for (what, reason), ranks in troubles.items():
         yield f"{what}{_on_ranks([rank for rank in ranks if rank is not None], manifest)}: {reason}"
-    if any(capture.file for capture in manifest.captures):
+    if manifest.timeline:
+        yield f"{manifest.timeline}: every step and span that the step logs hold"
+    if manifest.timeline or any(capture.file for capture in manifest.captures):
         yield "open a trace at https://ui.perfetto.dev"
     if any("MEM" in capture.activities for capture in manifest.captures):
         yield "open a snapshot at https://pytorch.org/memory_viz"

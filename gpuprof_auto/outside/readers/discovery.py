@@ -10,7 +10,6 @@ from gpuprof_auto.rundir.layout import RunDirectory
 
 # A file with such a name is taken even if it looks wrong, so that its damage is reported.
 _TRACE_NAME = re.compile(r"\.(trace\.json|rpd)(\.gz)?$|\.nsys-rep$")
-_TIMELINE = "timeline.trace.json.gz"
 
 
 def find_traces(paths: Iterable[Path]) -> list[Path]:
@@ -50,7 +49,7 @@ def _is_in_other_files(file: Path) -> bool:
     if file == run.rpd_database:
         return run.published.exists()
     is_sglangs_merge = file.name.startswith("merged-") and "-TP-" not in file.name
-    return file.name.startswith(".") or file.name == _TIMELINE or is_sglangs_merge or is_merged(file)
+    return file.name.startswith(".") or file == run.timeline or is_sglangs_merge or is_merged(file)
 
 
 def _advice(run: RunDirectory) -> str:

@@ -114,3 +114,28 @@ def test_the_window_being_recorded_keeps_its_steps():
 def test_names_do_not_depend_on_the_order_of_firing():
     fired = replay("decode:1:start_step=3:repeat=2,decode:1,any:1:start_step=9", "dddd")
     assert {capture.ordinal: fired.numbers(capture) for capture in fired.pieces} == {3: [1], 1: [3], 2: [4]}
+
+
+def decode_steps(trigger, numbers):
+    """The steps of each piece."""
+    actions = [a for number in numbers for a in trigger.step_begins(StepRecord(number, "decode", 1, 1), 0)]
+    return [[step.number for step in action.steps] for action in actions if isinstance(action, StopPiece)]
+
+
+def test_a_slower_window_waits_for_its_release_each_time():
+    trigger = Trigger(parse_windows("decode:2:slower=2x:repeat=2"))
+    assert decode_steps(trigger, range(1, 5)) == []
+    assert trigger.fired_by(StepRecord(4, "decode", 1, 1), 1.9) == []
+    assert trigger.fired_by(StepRecord(4, "prefill", 1, 9), 5) == []
+    assert len(trigger.fired_by(StepRecord(4, "decode", 1, 1), 2)) == 1
+    trigger.release(0, 0, 7)
+    trigger.release(0, 0, 9)  # another rank saw the same slow step
+    assert decode_steps(trigger, range(5, 20)) == [[7, 8]] and trigger.awaits_slow_step
+
+
+def test_a_cancelled_window_keeps_its_piece_and_leaves_the_others():
+    trigger = Trigger(parse_windows("decode:1:start_step=9"))
+    live = trigger.arm(parse_windows("decode:50:repeat=3"))
+    decode_steps(trigger, [1, 2])
+    assert trigger.cancel(live, "stopped") == trigger.cancel(live, "stopped") == []
+    assert decode_steps(trigger, range(3, 12)) == [[1, 2], [9]] and trigger.is_done

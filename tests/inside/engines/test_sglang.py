@@ -9,7 +9,7 @@ from gpuprof_auto.rundir.names import Rank
 
 
 def batch(mode, *request_ids):
-    requests = [Fields(rid=rid) for rid in request_ids]
+    requests = [Fields(rid=rid, origin_input_ids=[0] * 5, output_ids=[0]) for rid in request_ids]
     return Fields(forward_mode=Fields(name=mode), reqs=requests, extend_num_tokens=57)
 
 
@@ -27,6 +27,7 @@ def batch(mode, *request_ids):
 def test_stage_of_a_mode(mode, stage, tokens, label):
     step = sglang.describe_batch(None, batch(mode, "a", "HEALTH_CHECK_1"))
     assert (step.stage, step.tokens, step.label, step.is_real) == (stage, tokens, label, True)
+    assert step.context == 12
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,8 @@ def test_0_2_has_no_scheduler(project):
         import torch
         from types import SimpleNamespace as Fields
         from sglang.srt.managers.tp_worker import ModelTpServer
-        ModelTpServer().exposed_step(Fields(reqs=[Fields(rid="a", extend_input_len=n) for n in (3, 4)]))
+        requests = [Fields(rid="a", extend_input_len=n, origin_input_ids=[], output_ids=[]) for n in (3, 4)]
+        ModelTpServer().exposed_step(Fields(reqs=requests))
         """,
     )
     run = project.profile("--capture any:2")

@@ -12,8 +12,10 @@ def describe(tokens, new=(), finished=(), drafts=None, **running):
     output = Fields(
         num_scheduled_tokens=tokens,
         total_num_scheduled_tokens=sum(tokens.values()),
-        scheduled_new_reqs=[Fields(req_id=name, prompt_token_ids=[0] * length) for name, length in new],
-        scheduled_cached_reqs=Fields(**running),
+        scheduled_new_reqs=[
+            Fields(req_id=name, prompt_token_ids=[0] * length, num_computed_tokens=0) for name, length in new
+        ],
+        scheduled_cached_reqs=Fields(**{"num_computed_tokens": []} | running),
         finished_req_ids=finished,
         scheduled_spec_decode_tokens=drafts or {},
     )

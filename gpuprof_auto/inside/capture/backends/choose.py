@@ -41,4 +41,4 @@ def choose_backends(settings: Settings, piece: Piece) -> Backend:
         raise Unavailable("; ".join(reasons))
     for text in reasons:
         warn("activity-skipped", text)
-    return Backends([*backends, LayersInPiece()])
+    return Backends([*backends, LayersInPiece(settings)])

@@ -1,0 +1,1 @@
+"""What goes on beside the stepping thread: following the control file, and watching for overruns."""

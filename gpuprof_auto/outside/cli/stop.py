@@ -1,0 +1,30 @@
+"""gpuprof stop"""
+
+from pathlib import Path
+
+import click
+
+from gpuprof_auto.outside.cli.common import Command, long_work, say
+from gpuprof_auto.outside.finish.finish import finish_run
+from gpuprof_auto.outside.live import requests
+from gpuprof_auto.rundir.layout import RunDirectory
+
+
+@click.command(cls=Command)
+@click.argument("run", type=click.Path(path_type=Path))
+def stop(run: Path) -> None:
+    """End every window of a live run early, keeping what was recorded. The server keeps serving.
+
+    \b
+        gpuprof stop gpuprof-runs/20261225-184410
+    """
+    directory = RunDirectory(run.absolute())
+    with long_work():
+        had_windows, still_have = requests.stop(directory)
+        if not had_windows:
+            say("no window is armed")
+            return
+        finish_run(directory, ended=False)
+    if still_have:
+        say(f"{requests.describe_ranks(still_have)} will stop at the next step")
+    say(f"stopped; what was recorded is in {directory.path}")

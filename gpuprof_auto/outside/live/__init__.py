@@ -1,0 +1,1 @@
+"""Seeing and steering a run while it goes on."""

@@ -1,0 +1,158 @@
+"""Arming and ending captures in a live run."""
+
+import fcntl
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+
+from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
+from gpuprof_auto.outside.finish.manifest import read_manifest
+from gpuprof_auto.outside.words import as_ranges
+from gpuprof_auto.rundir import control
+from gpuprof_auto.rundir.layout import RunDirectory, timestamp
+from gpuprof_auto.rundir.records import RequestDeclined, WindowsArmed, WorkerReady
+from gpuprof_auto.rundir.tally import read_tally
+from gpuprof_auto.settings.options import Settings
+
+_ANSWER_S = 5
+_NOTICE_S = 6 * control.POLL_S
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    processes: set[str]  # those that have armed it
+    silent: list[ProcessLog]
+
+
+def describe_ranks(logs: list[ProcessLog]) -> str:
+    return f"rank{'s' * (len(logs) > 1)} {as_ranges(_worker(log).rank.number for log in logs)}"
+
+
+def live_workers(run: RunDirectory) -> list[ProcessLog]:
+    read_manifest(run)
+    return [log for log in read_journals(run) if log.last(WorkerReady) and log.folder.is_alive()]
+
+
+def arm(run: RunDirectory, settings: Settings, variables: dict[str, str]) -> Request:
+    """A group starts at one step, far enough ahead for all to hear. If one hears too late, try again."""
+    live_workers(run)
+    with _only_requester(run):
+        workers = _chosen_workers(run, settings)
+        for attempt in count(1):
+            request_id = _new_id(run, settings.profile_id or timestamp())
+            start_steps = _start_steps(workers, _NOTICE_S * attempt)
+            with_id = variables | {"GPUPROF_PROFILE_ID": request_id}
+            control.send(run.control, control.Arm(request_id, with_id, start_steps, attempt == _ATTEMPTS))
+            armed, declined, silent = _answers(run, request_id, set(start_steps))
+            if not declined and armed:
+                return Request(request_id, armed, silent)
+            control.send(run.control, control.Stop(request_id))
+            if not declined:
+                raise InputError(
+                    f"{describe_ranks(silent)} did not answer in {_ANSWER_S} s: see gpuprof status"
+                )
+            if not all(record.is_late for record in declined):
+                raise InputError(f"the run declined: {declined[0].reason}")
+    raise AssertionError
+
+
+def stop(run: RunDirectory, request_id: str | None = None) -> tuple[list[ProcessLog], list[ProcessLog]]:
+    """Returns the workers that had a window open, and those that still have."""
+
+    def busy() -> list[ProcessLog]:
+        return [
+            log
+            for log in live_workers(run)
+            if any(request_id in (None, w.request) for w in log.open_windows())
+        ]
+
+    if had_windows := busy():
+        control.send(run.control, control.Stop(request_id))
+        wait_until(lambda: not busy(), _ANSWER_S)
+    return had_windows, busy()
+
+
+def wait_until(is_so: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not is_so() and time.monotonic() < deadline:
+        time.sleep(control.POLL_S)
+
+
+def _chosen_workers(run: RunDirectory, settings: Settings) -> list[ProcessLog]:
+    if not (workers := live_workers(run)):
+        raise InputError(f"no worker of {run.path} is alive: it has ended, or has not yet run its first step")
+    for log in workers:
+        if armed := [window for window in log.open_windows() if window.request is not None]:
+            windows = ",".join(str(window.window) for window in armed)
+            raise InputError(f"{windows} is still armed: wait for it, or end it with gpuprof stop {run.path}")
+    chosen = [log for log in workers if settings.ranks is None or _worker(log).rank.number in settings.ranks]
+    if not chosen:
+        raise InputError(f"--ranks names none of the live ones, which are {describe_ranks(workers)}")
+    return chosen
+
+
+def _start_steps(workers: list[ProcessLog], notice_s: float) -> dict[str, int]:
+    groups: dict[str, list[ProcessLog]] = {}
+    for log in workers:
+        groups.setdefault(control.group_of(_worker(log).rank, log.folder.path.name), []).append(log)
+
+    def latest_steps() -> list[int]:
+        return [
+            max(sum(t.steps for t in read_tally(m.folder.tally).values()) for m in g) for g in groups.values()
+        ]
+
+    earlier = latest_steps()
+    time.sleep(notice_s * any(len(members) > 1 for members in groups.values()))
+    return {
+        log.folder.path.name: now + (now - before) + 1 if len(members) > 1 else 0
+        for members, before, now in zip(groups.values(), earlier, latest_steps(), strict=True)
+        for log in members
+    }
+
+
+def _answers(
+    run: RunDirectory, request_id: str, asked: set[str]
+) -> tuple[set[str], list[RequestDeclined], list[ProcessLog]]:
+    """Who has armed it, the refusals, and who is silent."""
+
+    def collect() -> tuple[set[str], list[RequestDeclined], list[ProcessLog]]:
+        armed, declined, silent = set(), [], []
+        for log in read_journals(run):
+            refusals = [record for record in log.every(RequestDeclined) if record.request == request_id]
+            declined += refusals
+            if any(record.request == request_id for record in log.every(WindowsArmed)):
+                armed.add(log.folder.path.name)
+            elif log.folder.path.name in asked and not refusals:
+                silent.append(log)
+        return armed, declined, silent
+
+    wait_until(lambda: not collect()[2], _ANSWER_S)
+    return collect()
+
+
+def _new_id(run: RunDirectory, wanted: str) -> str:
+    """The same on all ranks, and unlike any in the run."""
+    taken = {read_manifest(run).settings.get("GPUPROF_PROFILE_ID")}
+    for line in run.control.read_bytes().splitlines() if run.control.exists() else ():
+        with suppress(ValueError):
+            taken.add(control.parse(line).id)
+    return next(name for n in count(1) if (name := wanted[:58] + f"+{n}" * (n > 1)) not in taken)
+
+
+def _worker(log: ProcessLog) -> WorkerReady:
+    worker = log.last(WorkerReady)
+    assert worker is not None
+    return worker
+
+
+@contextmanager
+def _only_requester(run: RunDirectory) -> Iterator[None]:
+    with run.request_lock.open("w") as file:
+        with suppress(OSError):  # some cluster file systems have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield

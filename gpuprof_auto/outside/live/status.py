@@ -1,0 +1,110 @@
+"""What each worker is doing now."""
+
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
+from gpuprof_auto.outside.finish.manifest import read_manifest
+from gpuprof_auto.outside.steps.reader import StepLog, read_step_log
+from gpuprof_auto.rundir.layout import RunDirectory
+from gpuprof_auto.rundir.records import ProcessStarted, WorkerReady
+from gpuprof_auto.rundir.tally import read_heartbeat_ns, read_tally
+from gpuprof_auto.settings.windows import STAGES
+
+_RECENT_NS = 10 * 10**9
+_SILENT_S = 2
+_SILENT_ON_ANOTHER_HOST_S = 60  # its mapped pages reach shared storage only as they are written back
+_STUCK_S = 10
+
+
+@dataclass(frozen=True)
+class OpenSpan:
+    name: str
+    age_s: float
+
+
+@dataclass
+class RankStatus:
+    rank: int
+    label: str
+    host: str
+    pid: int
+    alive: bool
+    state: str  # running, idle, stuck, stopped, not_responding or ended
+    step: int
+    armed_windows: list[str]
+    steps_per_s: float = 0.0
+    stage_mix: dict[str, float] = field(default_factory=dict)
+    p50_ms: float | None = None
+    p99_ms: float | None = None
+    open_spans: list[OpenSpan] = field(default_factory=list)  # outermost first
+
+
+def read_status(run: RunDirectory) -> list[RankStatus]:
+    read_manifest(run)
+    found = (rank_status(log) for log in read_journals(run))
+    return sorted(filter(None, found), key=lambda status: (status.rank, not status.alive))
+
+
+def rank_status(log: ProcessLog) -> RankStatus | None:
+    worker, process, folder = log.last(WorkerReady), log.last(ProcessStarted), log.folder
+    if worker is None or process is None:
+        return None
+    alive, silent_s = folder.is_alive(), (time.time_ns() - read_heartbeat_ns(folder.tally)) / 1e9
+    step = sum(totals.steps for totals in read_tally(folder.tally).values())
+    armed = [str(window.window) for window in log.open_windows()] if alive else []
+    status = RankStatus(
+        worker.rank.number, worker.rank.label, process.host, process.pid, alive, "running", step, armed
+    )
+    with suppress(OSError, InputError):
+        _add_recent_steps(status, read_step_log(folder.step_log), is_local=folder.local_pid is not None)
+    if not alive:
+        status.state = "ended"
+    elif folder.local_pid and _is_stopped(folder.local_pid):
+        status.state = "stopped"
+    elif silent_s > (_SILENT_S if folder.local_pid else _SILENT_ON_ANOTHER_HOST_S):
+        status.state = "not_responding"
+    return status
+
+
+def _add_recent_steps(status: RankStatus, log: StepLog, is_local: bool) -> None:
+    records = np.concatenate([log.spans[log.spans["end_ns"] == 0], log.idle_spans, log.pauses])
+    steps = log.steps
+    if not status.alive:
+        now_ns = max(int(r[end].max(initial=0)) for r in (records, steps) for end in ("start_ns", "end_ns"))
+    else:
+        now_ns = time.monotonic_ns() if is_local else time.time_ns() - log.header.unix_minus_monotonic_ns
+    opened = [(int(r["start_ns"]), log.name(r["name"])) for r in records[records["end_ns"] == 0]]
+    in_flight = [
+        (int(s["start_ns"]), f"step {s['number']} ({STAGES[s['stage']]})")
+        for s in steps[steps["end_ns"] == 0]
+    ]
+    status.open_spans = [
+        OpenSpan(name, round((now_ns - ns) / 1e9, 3)) for ns, name in sorted(opened + in_flight)
+    ]
+    recent = steps[steps["end_ns"] > max(now_ns - _RECENT_NS, 0)]
+    if len(recent):
+        status.steps_per_s = round(
+            len(recent) * 1e9 / max(min(_RECENT_NS, now_ns - int(steps["start_ns"][0])), 1), 2
+        )
+        status.stage_mix = {
+            STAGES[s]: round(n / len(recent), 3) for s, n in sorted(Counter(recent["stage"].tolist()).items())
+        }
+        percentiles_ms = np.percentile(recent["end_ns"] - recent["start_ns"], [50, 99]) / 1e6
+        status.p50_ms, status.p99_ms = (round(float(value), 3) for value in percentiles_ms)
+    if in_flight:
+        status.state = "stuck" if now_ns - in_flight[0][0] > _STUCK_S * 1e9 else "running"
+    elif not len(recent) or now_ns - int(recent["end_ns"].max()) > 10**9:
+        status.state = "idle"
+
+
+def _is_stopped(pid: int) -> bool:
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in (b"T", b"t")
+    return False

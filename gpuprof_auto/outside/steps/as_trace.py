@@ -1,0 +1,105 @@
+"""One process's step log in the trace model."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpuprof_auto.outside.steps.reader import StepLog
+from gpuprof_auto.outside.traces.args import as_text, concatenate
+from gpuprof_auto.outside.traces.columns import Codes, Column, map_rows
+from gpuprof_auto.outside.traces.model import (
+    ANNOTATION,
+    INSTANT,
+    SLICE,
+    Events,
+    EventsBuilder,
+    Kind,
+    Trace,
+    args_table,
+)
+from gpuprof_auto.outside.traces.tracks import Caption, Track, Tracks
+from gpuprof_auto.rundir.names import step_label
+from gpuprof_auto.rundir.step_log import UNKNOWN_COUNT, UNKNOWN_NS
+from gpuprof_auto.settings.windows import STAGES
+
+_STEP, _SPAN, _PAUSE, _STACK = range(4)
+_KINDS = [
+    Kind(SLICE, "step"),
+    Kind(SLICE, ANNOTATION),
+    Kind(SLICE, "pause"),
+    Kind(INSTANT, "stack", (("s", "t"),)),
+]
+_NO_ARGS, _OPEN = range(2)
+
+
+def as_trace(log: StepLog, pid: int) -> Trace:
+    """What was still open is drawn up to the process's last record, and marked."""
+    events, names, tracks = EventsBuilder(), Codes[str](), Tracks()
+    spans = np.concatenate([log.spans, log.idle_spans])
+    timed = (log.steps, spans, log.pauses)
+    last_ns = max(int(column.max(initial=0)) for r in timed for column in (r["start_ns"], r["end_ns"]))
+    last_ns = max(last_ns, int(log.stacks["start_ns"].max(initial=0)))
+    threads = Codes([log.header.main_thread])
+
+    def track(title: str, order: int) -> int:
+        tracks.threads[Track(pid, order + 1)] = Caption(title, order)
+        return tracks[Track(pid, order + 1)]
+
+    def thread_track(thread: int) -> int:
+        return track(f"thread {threads[thread]}" if threads[thread] else "main thread", 2 + threads[thread])
+
+    def add(records: Column, kind: int, **columns: Column | int) -> None:
+        end_ns = np.where(records["end_ns"] == 0, last_ns, records["end_ns"])
+        events.add(
+            Events.of(records["start_ns"], duration_ns=end_ns - records["start_ns"], kind=kind, **columns)
+        )
+
+    def label(stage: int, *sizes: int) -> int:
+        batch_size, tokens = (None if size == UNKNOWN_COUNT else size for size in sizes)
+        return names[step_label(STAGES[stage], batch_size, tokens)]
+
+    steps, stacks = log.steps, log.stacks
+    labels = map_rows(label, steps["stage"].copy(), steps["batch_size"].copy(), steps["tokens"].copy())
+    add(steps, _STEP, track=track("steps", 0), name=labels, args=2 + np.arange(len(steps)))
+    for records, kind in ((spans, _SPAN), (log.pauses, _PAUSE)):
+        on = map_rows(thread_track, records["thread"].copy()) if kind == _SPAN else track("pauses", 1)
+        named = map_rows(lambda code: names[log.name(code)], records["name"].copy())
+        add(records, kind, track=on, name=named, args=np.where(records["end_ns"] == 0, _OPEN, _NO_ARGS))
+    stack_args = 2 + len(steps) + np.arange(len(stacks))
+    events.add(
+        Events.of(
+            stacks["start_ns"], kind=_STACK, track=track("pauses", 1), name=names["overrun"], args=stack_args
+        )
+    )
+    samples = [
+        {"step": int(s["step"]), "stack": s["text"].decode(errors="replace").split("\n")} for s in stacks
+    ]
+    args = [args_table(["", '{"open":true}']), _step_args(steps), args_table(list(map(json.dumps, samples)))]
+    return Trace(events.build(), Codes(_KINDS), names, tracks, pa.concat_arrays(args))
+
+
+def _step_args(steps: Column) -> pa.Array:
+    def known(key: str, unknown: int) -> pa.Array:
+        values = steps[key].astype(np.int64)
+        return _only(values != unknown, concatenate(f',"{key}":', as_text(values)))
+
+    is_open = steps["end_ns"] == 0
+    return concatenate(
+        '{"number":',
+        as_text(steps["number"].copy()),
+        args_table([f',"stage":"{stage}"' for stage in STAGES]).take(steps["stage"].copy()),
+        *(known(key, UNKNOWN_COUNT) for key in ("batch_size", "tokens", "context")),
+        _only(~is_open, known("cpu_ns", UNKNOWN_NS)),
+        known("device_ns", UNKNOWN_NS),
+        known("graph_replays", -1),
+        _only(steps["is_captured"] != 0, ',"captured":true'),
+        _only(is_open, ',"open":true'),
+        "}",
+    )
+
+
+def _only(mask: Column, texts: pa.Array | str) -> pa.Array:
+    given = pa.scalar(texts, pa.large_string()) if isinstance(texts, str) else texts
+    return pc.if_else(pa.array(mask), given, pa.scalar("", pa.large_string()))
