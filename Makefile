@@ -32,6 +32,7 @@ lint: .venv/installed-dev
 benchmarks: engines
 	$(if $(TRACE),,$(error name a real torch trace to build the ranks from: TRACE=FILE))
 	tests/engines/loopback.sh $(BIN)/python -m benchmarks.span_cost
+	tests/engines/loopback.sh $(BIN)/python -m benchmarks.step_cost
 	tests/engines/loopback.sh $(BIN)/python -m benchmarks.capture_pause
 	$(BIN)/python -m benchmarks.trace_tools $(TRACE)
 

@@ -20,8 +20,10 @@ class Ratio:
         return self.below is None or self.ours < self.below
 
     def cells(self) -> list[str]:
-        ours, peer = (f"{n:,.{int(n < 100)}f} {self.unit}" if n else "" for n in (self.ours, self.peer))
-        times = (self.peer or 0) / self.ours
+        ours, peer = (
+            "" if n is None else f"{n:,.{int(n < 100)}f} {self.unit}" for n in (self.ours, self.peer)
+        )
+        times = self.peer / self.ours if self.peer else 0
         ratio = f"1/{times:.1f}" if times >= 1 else f"{1 / times:.1f}" if times else ""
         target = f"under {self.below:,g} {self.unit}" if self.below else f"1/{self.at_least_times_less:g}"
         return [self.case, ours, peer, ratio, target + ", missed" * (not self.is_met)]

@@ -30,6 +30,7 @@ def main() -> None:
         nvtx_on = {"SGLANG_ENABLE_NVTX_SCHEDULER": "1"}
         ratios = [
             measure("Idle", "idle", 3),
+            measure("In the step log, against its idle", "idle", 1, GPUPROF_DIR=folder),
             measure("Under torch.profiler", "profiler", 3),
             measure("NVTX on, no tool attached", "idle", 5, **nvtx_on),
             measure("NVTX on, a tool attached", "idle", 5, **nvtx_on, NVTX_INJECTION64_PATH=tool),

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import statistics
 import sys
 import timeit
@@ -13,6 +14,9 @@ import gpuprof_auto
 
 CALLS = 5000
 ROUNDS = 101
+
+if "GPUPROF_DIR" in os.environ:
+    gpuprof_auto.instrument()
 
 
 class Scheduler:

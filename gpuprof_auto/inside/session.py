@@ -10,7 +10,7 @@ from gpuprof_auto.inside import torch_api
 from gpuprof_auto.inside.capture.other_profilers import watch_other_profilers
 from gpuprof_auto.inside.guard import Fuse, say
 from gpuprof_auto.inside.journal import journal
-from gpuprof_auto.inside.log import pauses, rings
+from gpuprof_auto.inside.log import pauses, rings, waits
 from gpuprof_auto.inside.patches import call_before
 from gpuprof_auto.inside.probes.attach import AttachedTable
 from gpuprof_auto.inside.probes.main_script import MainScriptWatcher
@@ -118,6 +118,7 @@ def _keep_step_log(settings: Settings, undo: ExitStack) -> None:
     if rings.is_wanted:
         pauses.watch(undo)
         _once_torch_is_imported(count_graph_replays, undo)
+        _once_torch_is_imported(lambda torch: waits.watch_collectives(torch, undo), undo)
 
 
 def _span_layers(settings: Settings, undo: ExitStack) -> None:

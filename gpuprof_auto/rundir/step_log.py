@@ -22,7 +22,8 @@ STEP_FIELDS = {
     "context": "I",
     "stage": "B",
     "is_captured": "B",
-    "graph_replays": "H",
+    "follows_idle": "B",
+    "graph_replays": "B",
     "thread": "Q",
     "start_ns": "q",
 }
@@ -37,6 +38,9 @@ SPAN, STEP, STACK = (
 # The names of pauses.
 GC, TORCH_COMPILE, TRITON_COMPILE = "gc", "torch.compile", "triton.compile"
 CAPTURE_START, CAPTURE_STOP = "capture.start", "capture.stop"
+CPU_WAIT = "cpu.wait"
+
+COLLECTIVE_WAIT = "collective.wait"  # a span
 
 
 class Region(NamedTuple):

@@ -185,7 +185,7 @@ def test_idle_minute_nvtx_flag_and_the_engines_own_profiler(version, tiny_llama,
     ) as server:
         server.generate(PROMPTS[0], 6)
         time.sleep(2)
-        before_idling = sum(path.stat().st_size for path in run.directory.rglob("*"))
+        before_idling = sum(path.stat().st_size for path in run.directory.rglob("piece-*"))
         time.sleep(60)
         server.generate(PROMPTS[1], 20)
         server.wait_for("wrote id-TP-0-DECODE")

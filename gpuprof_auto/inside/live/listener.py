@@ -27,6 +27,8 @@ class Listener:
         self.outbox: deque[control.Message] = deque()
 
     def poll(self) -> None:
+        if not self.outbox and self._size() == self._read_bytes:
+            return
         with suppress(OSError):  # the run directory may be gone, or full
             while self.outbox:
                 control.send(self._path, self.outbox.popleft())

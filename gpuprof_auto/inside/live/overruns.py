@@ -1,4 +1,4 @@
-"""A sample of the stack of a step that is taking too long."""
+"""A sample of the stack of a thread whose step, or the gap after it, is taking too long."""
 
 import sys
 import time
@@ -15,20 +15,28 @@ _OWN_FILES = (str(Path(__file__).parents[1]), "<gpuprof")
 
 
 class OverrunSampler:
-    """Samples again each time that the step's age doubles."""
+    """Samples a step again each time that its age doubles, and the gap after it once."""
 
     def __init__(self) -> None:
         self._sampled: RunningStep | None = None
+        self._sampled_after: RunningStep | None = None
         self._next_age_ns = 0
 
-    def look_at(self, running: RunningStep | None) -> None:
-        if running is None or running.end_ns:
+    def look_at(self, latest: RunningStep | None, is_idle: bool, device_ns: int) -> None:
+        """Between steps the host may be waiting for the GPU, whose last step took `device_ns`."""
+        if latest is None:
             return
-        age_ns = time.monotonic_ns() - running.start_ns
-        first_age_ns = max(_OVERRUN * running.expected_ns or _WITHOUT_EXPECTATION_NS, _SHORTEST_NS)
-        if age_ns >= (self._next_age_ns if running is self._sampled else first_age_ns):
-            self._sampled, self._next_age_ns = running, 2 * age_ns
-            running.add_stack(_describe(sys._current_frames().get(running.thread)))
+        first_age_ns = max(_OVERRUN * latest.expected.value_ns or _WITHOUT_EXPECTATION_NS, _SHORTEST_NS)
+        age_ns = time.monotonic_ns() - (latest.end_ns or latest.start_ns)
+        if latest.end_ns:
+            if is_idle or latest is self._sampled_after or age_ns < max(first_age_ns, _OVERRUN * device_ns):
+                return
+            self._sampled_after = latest
+        elif age_ns >= (self._next_age_ns if latest is self._sampled else first_age_ns):
+            self._sampled, self._next_age_ns = latest, 2 * age_ns
+        else:
+            return
+        latest.add_stack(_describe(sys._current_frames().get(latest.thread)))
 
 
 def _describe(frame: FrameType | None) -> str:

@@ -28,6 +28,8 @@ this_thread = threading.get_ident
 is_wanted = False
 is_pending = False  # wanted, and not yet created
 memory: mmap.mmap
+words: memoryview  # the same, as int64
+busy_slots: Iterator[int]
 span_slots: Iterator[int] | None = None
 step_slots: Iterator[int]
 pause_slots: Iterator[int]
@@ -36,10 +38,10 @@ on_creation: list[Callable[[], None]] = []
 
 _size = 0
 _header: Header
-_busy_slots: Iterator[int]
 _idle_slots: Iterator[int]
 _codes = {_OTHER_NAMES: 0}
 _names_end = 0
+_is_creating = False
 _lock = threading.RLock()
 
 
@@ -69,7 +71,9 @@ def name_code(name: str) -> int:
 
 
 def open_span(name: int) -> OpenRecord | None:
-    return _open(span_slots, name) if is_open() and span_slots is not None else None
+    if is_pending:
+        _create()
+    return None if span_slots is None else _open(span_slots, name)
 
 
 def open_pause(name: int) -> OpenRecord | None:
@@ -83,14 +87,9 @@ def close(record: OpenRecord) -> None:
     pack_span(memory, slot, now_ns(), this_thread(), name, start_ns)
 
 
-def spans_are_busy() -> None:
-    global span_slots
-    span_slots = _busy_slots
-
-
 def spans_may_be_idle() -> None:
     global span_slots
-    span_slots = chain(islice(_busy_slots, _SPANS_BETWEEN_STEPS), _idle_slots)
+    span_slots = chain(islice(busy_slots, _SPANS_BETWEEN_STEPS), _idle_slots)
 
 
 def spans_are_idle() -> None:
@@ -113,26 +112,28 @@ def _open(slots: Iterator[int], name: int) -> OpenRecord:
 
 
 def _create() -> None:
-    global is_wanted, is_pending
+    """Other threads wait here. A signal handler that interrupts it goes on without the log."""
+    global is_wanted, is_pending, _is_creating
     with _lock:
-        if not is_pending:
+        if not is_pending or _is_creating:
             return
-        is_pending = False
+        _is_creating = True
         try:
             _map_file()
         except (OSError, ValueError) as error:
             is_wanted = False
-            warn(
-                "no-step-log", f"the step log is off, since its {_size >> 20} MiB cannot be reserved: {error}"
-            )
+            reason = f"its {_size >> 20} MiB cannot be reserved: {error}"
+            warn("no-step-log", f"the step log is off, since {reason}")
             return
+        finally:
+            is_pending = _is_creating = False
     for callback in on_creation:
         callback()
 
 
 def _map_file() -> None:
-    global memory, _header, _names_end
-    global span_slots, step_slots, pause_slots, stack_slots, _busy_slots, _idle_slots
+    global memory, words, _header, _names_end
+    global span_slots, step_slots, pause_slots, stack_slots, busy_slots, _idle_slots
     _header = Header(time.time_ns() - now_ns(), threading.main_thread().ident or 0, 0, *share_out(_size))
     path = journal.folder().step_log
     with path.open("w+b", buffering=0) as file:
@@ -143,14 +144,14 @@ def _map_file() -> None:
         except OSError:
             path.unlink()
             raise
-    _names_end = _header.names.offset
+    words, _names_end = memoryview(memory)[: _size // 8 * 8].cast("q"), _header.names.offset
     for name in _codes:
         _write_name(name)
     step_slots, stack_slots = _round_and_round(_header.steps, STEP), _round_and_round(_header.stacks, STACK)
     pause_slots, _idle_slots = (
         _round_and_round(region, SPAN) for region in (_header.pauses, _header.idle_spans)
     )
-    span_slots = _busy_slots = _round_and_round(_header.spans, SPAN)
+    span_slots = busy_slots = _round_and_round(_header.spans, SPAN)
 
 
 def _write_name(name: str) -> None:
@@ -166,10 +167,11 @@ def _round_and_round(region: Region, record: struct.Struct) -> Iterator[int]:
 
 
 def _leave_to_parent() -> None:
-    global memory, _lock
-    _lock = threading.RLock()
+    global memory, words, _lock, _is_creating
+    _lock, _is_creating = threading.RLock(), False
     if span_slots is not None:
         memory = mmap.mmap(-1, _size, mmap.MAP_PRIVATE)  # for the spans that were open at the fork
+        words = memoryview(memory)[: _size // 8 * 8].cast("q")
     configure(_size)
 
 

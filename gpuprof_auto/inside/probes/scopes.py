@@ -12,7 +12,7 @@ from gpuprof_auto.inside.guard import Fuse
 from gpuprof_auto.inside.log import rings
 from gpuprof_auto.inside.probes.phases import PhaseScope
 from gpuprof_auto.inside.spans.span import OpenSpan, Span
-from gpuprof_auto.inside.spans.wrappers import Args, Function, Kwargs, Scope, SpanScope, wrap, wrap_call
+from gpuprof_auto.inside.spans.wrappers import Args, Function, Kwargs, Scope, SpanScope, wrap
 from gpuprof_auto.inside.steps.scope import DeviceWork, StepScope
 from gpuprof_auto.inside.steps.step import Step, infer_step, step_from_description
 from gpuprof_auto.settings.probe_table import INFERRED_STAGE, Location, Probe
@@ -49,7 +49,7 @@ class Instrumentation:
         if self._probe.after:
             function = _then(function, self._hook(self._probe.after))
         if self._probe.before:
-            function = functools.wraps(function)(wrap_call(function, _Before(self._hook(self._probe.before))))
+            function = _first(self._hook(self._probe.before), function)
         return function
 
     def switch_off(self) -> None:
@@ -85,7 +85,9 @@ class Instrumentation:
         stage = None if self._probe.step == INFERRED_STAGE else self._probe.step
         if self._probe.describe:
             description = self._describer(*args, **kwargs)
-            return None if description is None else step_from_description(description, stage or "other")
+            if description is None or type(description) is Step:
+                return description
+            return step_from_description(description, stage or "other")
         inferred = infer_step(args, kwargs)
         return inferred._replace(stage=stage, is_inferred=False) if stage else inferred
 
@@ -115,14 +117,6 @@ class _LabelledSpan(SpanScope):
         return self.span.open(label if isinstance(label, str) else None)
 
 
-class _Before(Scope):
-    def __init__(self, hook: Function) -> None:
-        self._hook = hook
-
-    def enter(self, args: Args, kwargs: Kwargs) -> None:
-        self._hook(*args, **kwargs)
-
-
 class _Around(Scope):
     lasts_through_awaits = lasts_through_yields = True
 
@@ -141,6 +135,16 @@ class _Around(Scope):
             entered.__exit__(None, None, None)
         except Exception as error:
             self._fuse.blow(error)
+
+
+def _first(hook: Function, function: Function) -> Function:
+    def preceded(*args: Any, **kwargs: Any) -> Any:
+        if not (torch_api.is_dynamo_tracing() or torch_api.dynamo_frame_hook()):
+            hook(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    torch_api.keep_dynamo_out_of(preceded.__code__)
+    return functools.update_wrapper(preceded, function)
 
 
 def _then(function: Function, hook: Function) -> Function:

@@ -25,18 +25,15 @@ class Step(NamedTuple):
         return step_label(self.stage, self.batch_size, self.tokens, self.mode)
 
 
-def step_from_description(description: Step | Mapping[str, Any], default_stage: str) -> Step:
+def step_from_description(description: Mapping[str, Any], default_stage: str) -> Step:
     """Check what a probe's `describe` function returned."""
-    if isinstance(description, Step):
-        return description
     stage = description.get("stage", default_stage)
     sizes = [description.get(key) for key in ("batch_size", "tokens", "context")]
     if stage not in STAGES:
         raise ValueError(f"describe gave a stage other than {', '.join(STAGES)}")
     if not all(size is None or (type(size) is int and 0 <= size < 2**40) for size in sizes):
-        raise TypeError(
-            "describe must give batch_size, tokens and context as plain int"
-        )  # int(tensor) would sync
+        # int(tensor) would sync.
+        raise TypeError("describe must give batch_size, tokens and context as plain int")
     return Step(stage, sizes[0], sizes[1], is_real=not description.get("warmup"), context=sizes[2])
 
 

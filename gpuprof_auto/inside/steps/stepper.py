@@ -3,6 +3,7 @@
 import atexit
 import os
 import threading
+import time
 from dataclasses import replace
 
 from gpuprof_auto.inside import accelerator, torch_api
@@ -15,6 +16,7 @@ from gpuprof_auto.inside.live.watcher import Watcher
 from gpuprof_auto.inside.log import rings
 from gpuprof_auto.inside.log.device_time import DeviceTimer
 from gpuprof_auto.inside.log.steps import RunningStep
+from gpuprof_auto.inside.log.waits import RunQueue
 from gpuprof_auto.inside.steps.expected import ExpectedTimes, RunningMedian
 from gpuprof_auto.inside.steps.step import Step
 from gpuprof_auto.rundir import control
@@ -25,6 +27,7 @@ from gpuprof_auto.settings.options import Settings
 from gpuprof_auto.settings.windows import Window
 
 _STEPS_BEFORE_ADVICE = 3
+_OVERRUN = 1.5  # times the expected time
 _STEPS_PER_LOOK = 64  # for a GPU, in a process that has none
 _NOTICE_NS = int(5 * control.POLL_S * 1e9)  # for a message to reach the other ranks
 
@@ -32,7 +35,9 @@ _NOTICE_NS = int(5 * control.POLL_S * 1e9)  # for a message to reach the other r
 class _ThreadState(threading.local):
     step: Step | None = None  # steps do not nest: the outermost one counts
     running: RunningStep | None = None  # a real step, which may outlast its first call
-    expected: RunningMedian
+
+    def __init__(self) -> None:
+        self.id = threading.get_native_id()
 
 
 class Stepper:
@@ -54,8 +59,9 @@ class Stepper:
         self._tally = Tally(None)
         self._expected, self._expected_on_device = ExpectedTimes(), ExpectedTimes()
         self.device = DeviceTimer(self._device_time_known)
-        self._count = 0
-        self._has_stages = self._has_device = False
+        self._run_queue = RunQueue()
+        self._count = self._latest_thread_id = self._latest_device_ns = 0
+        self._has_stages = self._has_device = self._is_idle = False
 
     @property
     def is_worker(self) -> bool:
@@ -105,10 +111,11 @@ class Stepper:
             capturer.step_begins(
                 StepRecord(number, step.stage, step.batch_size, step.tokens), step.engine_reports_idle
             )
-        thread.expected = expected = self._expected.of(step)
-        thread.running = self._latest = RunningStep(step, number, capturer.is_recording, expected.value_ns)
-        thread.step = step
-        if not step.marks_device_work:
+        is_captured = capturer.is_needed and capturer.is_recording
+        running = RunningStep(step, number, is_captured, self._is_idle, self._expected.of(step))
+        thread.step, thread.running = step, running
+        self._latest, self._latest_thread_id, self._is_idle = running, thread.id, False
+        if self._has_device and not step.marks_device_work:
             self.mark_device()
 
     def end(self, step: Step) -> None:
@@ -125,13 +132,14 @@ class Stepper:
     def idle(self) -> None:
         """The engine has nothing to run."""
         if self.thread.step is None:
+            self._is_idle = True
             rings.spans_are_idle()
             self.device.collect()
             if self.capturer.is_needed:
                 self.capturer.suspend()
 
     def mark_device(self) -> None:
-        if rings.span_slots is not None and (running := self.thread.running) and self._has_device:
+        if self._has_device and rings.span_slots is not None and (running := self.thread.running):
             self.device.mark(running.device_marks)
 
     def count_graph_replay(self) -> None:
@@ -163,9 +171,9 @@ class Stepper:
     def _end(self, running: RunningStep | None, engine_reports_idle: bool, is_final: bool) -> None:
         if running is None:
             return
-        if not running.step.marks_device_work:
+        if self._has_device and not running.step.marks_device_work:
             self.mark_device()
-        running.stop_clocks()
+        running.end_ns, running.cpu_ns = rings.now_ns(), time.thread_time_ns() - running.cpu_start_ns
         if is_final:
             self._close(running)
             if self.capturer.is_needed:
@@ -176,12 +184,18 @@ class Stepper:
         running.close()
         wall_ns = running.end_ns - running.start_ns
         self._tally.add_time(running.step.stage, wall_ns)
-        self._compare(running, wall_ns, self.thread.expected)
+        if 0 < _OVERRUN * running.expected.value_ns < wall_ns - 1e6:
+            self._run_queue.log_wait_of(self.thread.id)
+        if self.capturer.is_needed:
+            self._compare(running, wall_ns, running.expected)
+        else:
+            running.expected.add(wall_ns)
         if running.device_marks:
             self.device.step_ended(running, running.device_marks)
 
     def _device_time_known(self, running: RunningStep, device_ns: int) -> None:
         running.set_device_time(device_ns)
+        self._latest_device_ns = device_ns
         self._compare(running, device_ns, self._expected_on_device.of(running.step))
 
     def _compare(self, running: RunningStep, duration_ns: int, expected: RunningMedian) -> None:
@@ -206,11 +220,13 @@ class Stepper:
         folder, sampler = journal.folder(), OverrunSampler()
         self._tally = Tally(folder.tally)
         process = folder.path.name
+        journal.run.control.touch(0o600)  # looking for a missing file costs an exception
         self._listener = Listener(self, journal.run.control, process, control.group_of(rank, process))
         duties = {
             "the heartbeat": self._tally.beat,
             "live control": self._listener.poll,
-            "sampling overruns": lambda: sampler.look_at(self._latest),
+            "sampling overruns": lambda: sampler.look_at(self._latest, self._is_idle, self._latest_device_ns),
+            "watching for CPU starvation": lambda: self._run_queue.log_wait_of(self._latest_thread_id),
         }
         self._watcher = Watcher(duties)
 

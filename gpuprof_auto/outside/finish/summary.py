@@ -133,7 +133,7 @@ def _captures(manifest: Manifest) -> Iterator[str]:
     if any("MEM" in capture.activities for capture in manifest.captures):
         yield "open a snapshot at https://pytorch.org/memory_viz"
     if not manifest.captures and not manifest.nsys_reports:
-        yield "no capture was asked for: add --capture prefill:2,decode:5"
+        yield "no capture was asked for: add --capture prefill:2,decode:5, or use gpuprof capture meanwhile"
 
 
 def _phases(manifest: Manifest) -> Iterator[str]:

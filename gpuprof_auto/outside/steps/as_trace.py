@@ -95,6 +95,7 @@ def _step_args(steps: Column) -> pa.Array:
         known("device_ns", UNKNOWN_NS),
         known("graph_replays", -1),
         _only(steps["is_captured"] != 0, ',"captured":true'),
+        _only(steps["follows_idle"] != 0, ',"follows_idle":true'),
         _only(is_open, ',"open":true'),
         "}",
     )

@@ -97,6 +97,8 @@ def test_a_forward_on_another_thread_is_warned_of_only_when_capturing(project):
         "main.py",
         """
         from sglang.srt.managers.tp_worker_overlap_thread import TpModelWorkerClient
+        from gpuprof_auto.inside.engines.sglang import count_loop_pass
+        count_loop_pass(type("Scheduler", (), {"tp_rank": 0})())
         TpModelWorkerClient().forward_batch_generation()
         """,
     )

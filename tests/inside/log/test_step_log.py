@@ -161,7 +161,7 @@ def test_pauses_and_the_stack_of_an_overrun(project):
     def pauses_in(number):
         step = log.steps[number - 1]
         inside = (log.pauses["start_ns"] >= step["start_ns"]) & (log.pauses["end_ns"] <= step["end_ns"])
-        return names(log, log.pauses[inside])
+        return [name for name in names(log, log.pauses[inside]) if name != "cpu.wait"]
 
     assert pauses_in(21) == ["gc generation 2"] and "torch.compile" in pauses_in(22)
     assert [name for name in names(log, log.pauses) if "capture" in name] == ["capture.start", "capture.stop"]

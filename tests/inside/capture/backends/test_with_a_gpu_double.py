@@ -75,7 +75,13 @@ def test_gpu_means_the_accelerator_in_use_and_no_kernels_is_a_failure(project, k
 TORCH_NPU = {
     "torch_npu/__init__.py": """
         import types, torch
-        torch.npu = types.SimpleNamespace(is_initialized=lambda: True, synchronize=lambda: None)
+        event = types.SimpleNamespace(record=lambda: None, query=lambda: True, elapsed_time=lambda end: 7.0)
+        torch.npu = types.SimpleNamespace(
+            is_initialized=lambda: True,
+            synchronize=lambda: None,
+            current_device=lambda: 0,
+            Event=lambda enable_timing: event,
+        )
     """,
     "torch_npu/profiler/__init__.py": "from .profiler import *",
     "torch_npu/profiler/profiler.py": """

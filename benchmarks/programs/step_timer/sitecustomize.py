@@ -1,17 +1,19 @@
 """Times what our wrappers add to a step where it happens, with caches as cold as the engine leaves them.
 
 Every probed call gets a clock outside our wrappers and one inside. Every other block of steps goes around
-the wrappers, which gives both the bare step and the cost of the clocks.
+the wrappers, which gives both the bare step and the cost of the clocks. At the end, the same wrappers run on
+the same arguments in a tight loop, for their cost with warm caches.
 """
 
 import functools
-
 import inspect
 import json
 import os
 import statistics
 import threading
 import time
+import timeit
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,23 +23,29 @@ from gpuprof_auto.inside.log import pauses
 from gpuprof_auto.inside.probes.scopes import Instrumentation
 
 Function = Callable[..., Any]
-BLOCK_STEPS, BLOCKS = 20, 200
+BLOCK_STEPS, BLOCKS = 20, 100
 
 now_ns = time.perf_counter_ns
-is_bare, added_ns, steps, stepped_ns = False, 0, 0, 0
-samples: dict[bool, list[tuple[int, int]]] = {False: [], True: []}
+is_bare, steps, stepped_ns = False, 0, 0
+step_ns: defaultdict[str, int] = defaultdict(int)  # by probed function
+samples: dict[bool, list[dict[str, int]]] = {False: [], True: []}
+latest_calls: dict[str, tuple[Any, ...]] = {}
+empty_functions: dict[str, Function] = {}  # each with the wrappers of the real one
 watcher_clock: tuple[int, int, int] | None = None
 
 
 def clocked(function: Function, sign: int, bare: Function | None = None) -> Function:
+    name = function.__name__
+
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        global added_ns
         began_ns = now_ns()
         try:
             return (bare if is_bare and bare else function)(*args, **kwargs)
         finally:
-            added_ns += sign * (now_ns() - began_ns)
+            duration_ns = now_ns() - began_ns
+            step_ns[name] += sign * duration_ns
+            latest_calls[name] = args, kwargs
 
     return call
 
@@ -45,10 +53,11 @@ def clocked(function: Function, sign: int, bare: Function | None = None) -> Func
 def between_steps(run_batch: Function) -> Function:
     @functools.wraps(run_batch)
     def call(*args: Any, **kwargs: Any) -> Any:
-        global is_bare, added_ns, steps, stepped_ns
+        global is_bare, steps, stepped_ns
         if steps % BLOCK_STEPS > 1:  # the first of a block is part one kind, part the other
-            samples[is_bare].append((added_ns, now_ns() - stepped_ns))
-        added_ns, steps, stepped_ns = 0, steps + 1, now_ns()
+            samples[is_bare].append({**step_ns, "all": sum(step_ns.values()), "step": now_ns() - stepped_ns})
+        step_ns.clear()
+        steps, stepped_ns = steps + 1, now_ns()
         is_bare = steps // BLOCK_STEPS % 2 == 1
         if steps == BLOCK_STEPS * BLOCKS:
             write_result()
@@ -57,20 +66,40 @@ def between_steps(run_batch: Function) -> Function:
     return call
 
 
+def do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def loop_ns(calls: list[tuple[Any, ...]]) -> float:
+    def one_step() -> None:
+        for function, args, kwargs in calls:
+            function(*args, **kwargs)
+
+    return statistics.median(timeit.repeat(one_step, number=1000, repeat=21)) * 1e6
+
+
 def write_result() -> None:
+    def median_ns(name: str, bare: bool) -> float:
+        return statistics.median(sample.get(name, 0) for sample in samples[bare])
+
     assert watcher_clock is not None
     clock, cpu_ns, began_ns = watcher_clock
-    (ours_ns, _), (clocks_ns, step_ns) = (map(statistics.median, zip(*samples[b], strict=True)) for b in samples)
-    watcher_share = (time.clock_gettime_ns(clock) - cpu_ns) / (now_ns() - began_ns)
-    result = {"added_ns": ours_ns - clocks_ns, "watcher_ns": watcher_share * step_ns, "step_ns": step_ns}
+    result = {name: median_ns(name, False) - median_ns(name, True) for name in samples[False][-1]}
+    result["step"] = median_ns("step", True)
+    result["watcher"] = result["step"] * (time.clock_gettime_ns(clock) - cpu_ns) / (now_ns() - began_ns)
+    calls = [(empty_functions[name], *latest_calls[name]) for name in result.keys() & empty_functions.keys()]
+    result["warm"] = loop_ns(calls) - loop_ns([(do_nothing, *call[1:]) for call in calls])
     Path(os.environ["STEP_COST"]).write_text(json.dumps(result))
 
 
-def decorate(self: Instrumentation, function: Function, real: Function = Instrumentation.decorate) -> Function:
+def decorate(
+    self: Instrumentation, function: Function, real: Function = Instrumentation.decorate
+) -> Function:
     if not inspect.isfunction(function) or inspect.iscoroutinefunction(inspect.unwrap(function)):
         return real(self, function)
     if inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function):
         return real(self, function)
+    empty_functions[function.__name__] = real(self, do_nothing)
     inner = clocked(function, -1)
     outer = clocked(real(self, inner), 1, bare=inner)
     return between_steps(outer) if function.__name__ == "run_batch" else outer
@@ -82,6 +111,5 @@ def run_watcher(self: Watcher, real: Function = Watcher._run) -> None:
     real(self)
 
 
-def install(*args: Any, **kwargs: Any) -> None:
-    Instrumentation.decorate, Watcher._run = decorate, run_watcher
-    pauses._on_gc = clocked(pauses._on_gc, 1, bare=lambda phase, info: None)
+Instrumentation.decorate, Watcher._run = decorate, run_watcher
+pauses._on_gc = clocked(pauses._on_gc, 1, bare=lambda phase, info: None)
