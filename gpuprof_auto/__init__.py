@@ -7,6 +7,7 @@ package is imported at the start of every profiled process.
 from importlib import import_module
 
 _HOMES = {
+    "detect_slow_ranks": "preflight.group",
     "forward_nvtx_range": "inside.spans.helpers",
     "instrument": "inside.session",
     "merge_traces": "outside.api",

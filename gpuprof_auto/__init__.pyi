@@ -7,3 +7,4 @@ from gpuprof_auto.inside.spans.helpers import profile_range as profile_range
 from gpuprof_auto.inside.spans.helpers import scheduler_nvtx_method as scheduler_nvtx_method
 from gpuprof_auto.outside.api import merge_traces as merge_traces
 from gpuprof_auto.outside.api import rpd_to_chrome_trace as rpd_to_chrome_trace
+from gpuprof_auto.preflight.group import detect_slow_ranks as detect_slow_ranks

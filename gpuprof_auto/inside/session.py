@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
-from gpuprof_auto.inside import torch_api
+from gpuprof_auto.inside import preflight, torch_api
 from gpuprof_auto.inside.capture.other_profilers import watch_other_profilers
 from gpuprof_auto.inside.guard import Fuse, say
 from gpuprof_auto.inside.journal import journal
@@ -72,6 +72,8 @@ def _start(settings: Settings, undo: ExitStack) -> None:
     _span_layers(settings, undo)
     if journal.run is not None:
         _once_torch_is_imported(lambda _: _stand_aside_for_other_profilers(undo), undo)
+        if settings.preflight:
+            preflight.arm(_SERVING_ENGINES, undo)
     own_attached = []
     for table in built_in_tables() + plug_ins + own:
         attached = AttachedTable(table, settings.nvtx)

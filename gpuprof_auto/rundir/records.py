@@ -1,7 +1,7 @@
 """What a process says about itself in its journal, one JSON line a record, as it happens."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from gpuprof_auto.rundir.names import Rank
 
@@ -128,6 +128,19 @@ class PhaseEnded:
     free_bytes: int | None
 
 
+@dataclass(frozen=True)
+class PreflightMeasured:
+    rank: int
+    world_size: int
+    host: str
+    device: str | None = None
+    uuid: str | None = None
+    rates: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # by test and size, one a round
+    clocks_mhz: dict[str, int] = field(default_factory=dict)
+    throttle_reasons: list[str] = field(default_factory=list)
+    error: str | None = None
+
+
 Record = (
     ProcessStarted
     | EngineFound
@@ -143,6 +156,7 @@ Record = (
     | WindowsArmed
     | WindowClosed
     | RequestDeclined
+    | PreflightMeasured
 )
 
 

@@ -1,6 +1,7 @@
 """Every setting, with its flag and its variables. A flag only sets its variable."""
 
 import difflib
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,6 +47,8 @@ class Settings:
     layers: int = 0
     step_log: bool = True
     step_log_bytes: int = 64 << 20
+    preflight: bool = False
+    preflight_threshold: float = 0.9
     max_disk_bytes: int = 10**10
     nsys: bool = False  # asked for, or found to be so already
     memory_saver: bool = False
@@ -91,6 +94,12 @@ def _parse_log_size(text: str) -> int:
     return size
 
 
+def _parse_share(text: str) -> float:
+    if not re.fullmatch(r"0?\.\d{1,6}|1(\.0*)?", text.strip()) or not float(text):
+        raise InputError("expected a number above 0 and up to 1, such as 0.9")
+    return float(text)
+
+
 # fmt: off
 OPTIONS = (
     Option("directory", "GPUPROF_DIR", _parse_path, ("-o", "--output"), "DIR",
@@ -126,6 +135,10 @@ OPTIONS = (
            help="Switch the step log off."),
     Option("step_log_bytes", "GPUPROF_STEP_LOG_SIZE", _parse_log_size, ("--step-log-size",), "SIZE",
            "The size of each process's step log. Default: 64MiB."),
+    Option("preflight", "GPUPROF_PREFLIGHT", values.parse_bool, ("--preflight",),
+           help="Benchmark every rank once, before its model loads.", sglang_variable="SGLANG_DETECT_SLOW_RANK"),
+    Option("preflight_threshold", "GPUPROF_PREFLIGHT_THRESHOLD", _parse_share, ("--preflight-threshold",),
+           "SHARE", "A rank under this share of the fastest's speed is slow. Default: 0.9."),
     Option("max_disk_bytes", "GPUPROF_MAX_DISK", values.parse_size, ("--max-disk",), "SIZE",
            "Start no capture once the run directory is this large. Default: 10GB."),
     Option("nsys", "GPUPROF_NSYS", values.parse_bool, ("--nsys",), help="Launch under Nsight Systems."),

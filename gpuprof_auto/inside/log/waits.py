@@ -2,9 +2,8 @@
 
 import os
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import update_wrapper
-from pathlib import Path
 from typing import Any
 
 from gpuprof_auto.inside import torch_api

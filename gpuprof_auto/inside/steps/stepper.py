@@ -231,7 +231,7 @@ class Stepper:
         self._watcher = Watcher(duties)
 
     def _meet_first_step(self, step: Step, source: str) -> None:
-        self.become_worker(_default_rank(), source)
+        self.become_worker(default_rank(), source)
         assert self._ready is not None
         if (
             ready := replace(self._ready, step_source=source, stages_inferred=step.is_inferred)
@@ -250,7 +250,7 @@ class Stepper:
                 )
 
 
-def _default_rank() -> Rank:
+def default_rank() -> Rank:
     from_launcher = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE")]
     if known := torch_api.distributed_rank():
         number, world_size = known

@@ -1,5 +1,6 @@
 """What the commands share: the options that set variables, and the way that errors and news are shown."""
 
+import json
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,14 +9,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+import msgspec
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside import progress
+from gpuprof_auto.outside.tables import Table
 from gpuprof_auto.settings.options import OPTIONS, Option, parse_setting
 
 _Callback = TypeVar("_Callback", bound=Callable[..., Any])
 
 HELP_FLAGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+JSON_FLAG = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+ANY_PATH = click.Path(path_type=Path, readable=False)  # our own messages say more
+PATHS = click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=ANY_PATH)
 
 
 class Command(click.Command):
@@ -53,6 +59,22 @@ def say(message: str) -> None:
 
 def say_lines(lines: Iterable[str]) -> None:
     say("\n".join(lines))
+
+
+def as_text(parts: Iterable[str | Table], most_rows: int = 1024) -> str:
+    """Tables without rows are left out."""
+    texts = (
+        f"\n{p.as_text(most_rows)}\n" if isinstance(p, Table) else p for p in parts if getattr(p, "rows", p)
+    )
+    return "\n".join(texts).replace("\n\n\n", "\n\n").strip("\n")
+
+
+def show(parts: Iterable[str | Table], most_rows: int = 1024) -> None:
+    click.echo(printable(as_text(parts, most_rows)))
+
+
+def print_json(result: object) -> None:
+    click.echo(json.dumps(msgspec.to_builtins(result), indent=2))
 
 
 def options_for(options: Sequence[Option]) -> Callable[[_Callback], _Callback]:

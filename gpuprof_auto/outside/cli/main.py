@@ -9,12 +9,14 @@ from gpuprof_auto.outside.cli.doctor import doctor
 from gpuprof_auto.outside.cli.env import env
 from gpuprof_auto.outside.cli.finish import finish
 from gpuprof_auto.outside.cli.merge import merge
+from gpuprof_auto.outside.cli.preflight import preflight
 from gpuprof_auto.outside.cli.status import status
 from gpuprof_auto.outside.cli.stop import stop
 
 
 @click.group(
-    commands=[capture, convert, doctor, env, finish, merge, status, stop], context_settings=HELP_FLAGS
+    commands=[capture, convert, doctor, env, finish, merge, preflight, status, stop],
+    context_settings=HELP_FLAGS,
 )
 @click.version_option(package_name="gpuprof-auto")
 def gpuprof() -> None:

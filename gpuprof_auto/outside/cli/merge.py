@@ -4,21 +4,13 @@ from pathlib import Path
 
 import click
 
-from gpuprof_auto.outside.cli.common import Command, long_work, say
+from gpuprof_auto.outside.cli.common import ANY_PATH, PATHS, Command, long_work, say
 from gpuprof_auto.outside.words import counted
 
 
 @click.command(cls=Command)
-@click.argument(
-    "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False)
-)
-@click.option(
-    "-o",
-    "--output",
-    required=True,
-    type=click.Path(path_type=Path, readable=False),
-    help="Gzipped if it ends in .gz.",
-)
+@PATHS
+@click.option("-o", "--output", required=True, type=ANY_PATH, help="Gzipped if it ends in .gz.")
 def merge(paths: tuple[Path, ...], output: Path) -> None:
     """Merge the traces of all ranks into one.
 

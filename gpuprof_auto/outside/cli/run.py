@@ -63,7 +63,7 @@ def gpuprof_run(command: tuple[str, ...], **flags: Any) -> NoReturn:
         child: Child = ChildUnderNsys(nsys, run.nsys_log, command, environ | variables)
     else:
         child = _start(command, environ | variables)
-    with publishing_meanwhile(run, lambda file: say(f"wrote {file}")):
+    with publishing_meanwhile(run, say):
         returncode = child.wait()
     try:
         _finish(run, child, returncode)

@@ -21,8 +21,9 @@ from gpuprof_auto.outside.finish.merges import merge_captures
 from gpuprof_auto.outside.finish.nsys_reports import collect_nsys_reports
 from gpuprof_auto.outside.finish.outcomes import capture_outcomes
 from gpuprof_auto.outside.finish.phases import read_phases
+from gpuprof_auto.outside.finish.preflight import read_preflight
 from gpuprof_auto.outside.finish.publish import Publisher
-from gpuprof_auto.outside.finish.summary import describe_files
+from gpuprof_auto.outside.finish.summary import describe_news
 from gpuprof_auto.rundir import records
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.tally import read_tally
@@ -59,6 +60,7 @@ def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = 
             timeline=run.timeline.name if run.timeline.exists() else None,
             nsys_reports=collect_nsys_reports(run) if ended else start.nsys_reports,
             phases=[phase for log in logs for phase in read_phases(log)],
+            preflight=read_preflight(logs, start.recorded_settings().preflight_threshold),
             warnings=list(dict.fromkeys(warnings)),
         )
         write_manifest(run, manifest)
@@ -78,7 +80,7 @@ def publishing_meanwhile(run: RunDirectory, announce: Callable[[str], None]) -> 
                 if written_bytes == seen_bytes:
                     continue
                 seen_bytes = written_bytes
-                for line in describe_files(finish_run(run, ended=False)):
+                for line in describe_news(finish_run(run, ended=False)):
                     if line not in announced and not stopped.is_set():
                         announced.add(line)
                         announce(line)

@@ -9,6 +9,7 @@ import msgspec
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import appear_by_rename
+from gpuprof_auto.preflight.compare import Preflight
 from gpuprof_auto.rundir.layout import FORMAT_VERSION, RunDirectory
 from gpuprof_auto.rundir.records import Details, StepRecord, Warned
 from gpuprof_auto.settings.options import Settings, load_settings
@@ -92,6 +93,7 @@ class Manifest(msgspec.Struct, frozen=True):
     timeline: str | None = None
     nsys_reports: list[str] = []
     phases: list[Phase] = []
+    preflight: Preflight | None = None
     warnings: list[Warned] = []
 
     def recorded_settings(self) -> Settings:

@@ -25,6 +25,7 @@ def summarize(run: RunDirectory, manifest: Manifest) -> list[str]:
         return [_NO_PYTHON]
     lines = [
         *_engines(manifest),
+        *_preflight(manifest),
         *_phases(manifest),
         *_steps(manifest),
         *_captures(manifest),
@@ -46,21 +47,28 @@ def describe_request(manifest: Manifest, request: str) -> tuple[list[str], list[
     merges = [merged for merged in manifest.merges if set(merged.sources) <= set(files)]
     own = msgspec.structs.replace(manifest, captures=captures, merges=merges, timeline=None)
     lines = list(_captures(own)) if captures else ["nothing has been written yet"]
-    if (
-        len(
-            {
-                tuple(step.number for c in captures if c.rank == rank for step in c.steps)
-                for rank in {c.rank for c in captures}
-            }
-        )
-        > 1
-    ):
+    steps_of = {
+        c.rank: [step.number for o in captures if o.rank == c.rank for step in o.steps] for c in captures
+    }
+    if len(set(map(tuple, steps_of.values()))) > 1:
         lines.append("the ranks captured different steps")
     is_whole = bool(captures) and all(capture.status == "complete" for capture in captures)
     return lines, files + [merged.file for merged in merges if merged.file], is_whole
 
 
-def describe_files(manifest: Manifest) -> Iterator[str]:
+def describe_news(manifest: Manifest) -> Iterator[str]:
+    """What is worth saying while the program runs."""
+    if manifest.preflight and not manifest.preflight.missing_ranks:
+        yield from _preflight(manifest)
+    yield from (f"wrote {line}" for line in _files(manifest))
+
+
+def _preflight(manifest: Manifest) -> Iterator[str]:
+    if manifest.preflight:
+        yield from (f"preflight: {sentence}" for sentence in manifest.preflight.sentences())
+
+
+def _files(manifest: Manifest) -> Iterator[str]:
     yield from (
         _describe_capture(capture) for capture in manifest.captures if capture.file or capture.other_files
     )
@@ -113,7 +121,7 @@ def _steps(manifest: Manifest) -> Iterator[str]:
 
 
 def _captures(manifest: Manifest) -> Iterator[str]:
-    yield from describe_files(manifest)
+    yield from _files(manifest)
     for_other_tools = [c for c in manifest.captures if c.activities == ["CUDA_PROFILER"]]
     yield from (f"rank {capture.rank} marked {_describe_capture(capture)}" for capture in for_other_tools)
     yield from (note for merged in manifest.merges if not merged.file for note in merged.notes)

@@ -20,13 +20,10 @@ def find_traces(paths: Iterable[Path]) -> list[Path]:
             raise InputError(f"{path} does not exist")
         found = [path]
         if path.is_dir():
-            found = list(_in_folder(path))
+            found = list(traces_in(path))
             if not found and not RunDirectory(path).processes.is_dir():
                 found = [
-                    file
-                    for folder in sorted(path.iterdir())
-                    if folder.is_dir()
-                    for file in _in_folder(folder)
+                    file for folder in sorted(path.iterdir()) if folder.is_dir() for file in traces_in(folder)
                 ]
         if not found:
             raise InputError(f"{path} holds no traces: {_advice(RunDirectory(path))}")
@@ -35,7 +32,7 @@ def find_traces(paths: Iterable[Path]) -> list[Path]:
     return list(files.values())
 
 
-def _in_folder(folder: Path) -> Iterator[Path]:
+def traces_in(folder: Path) -> Iterator[Path]:
     for file in sorted(folder.iterdir()):
         is_trace = file.is_file() and (_TRACE_NAME.search(file.name) or looks_like_trace(file))
         if is_trace and not _is_in_other_files(file):

@@ -13,6 +13,10 @@ _KERNEL = re.compile(
 _ON_CPU = re.compile(r"gloo:|mpi:|\w+::shm_(all_?reduce|all_?gather|gather|reduce_scatter)")
 
 
+def is_collective(name: str) -> bool:
+    return bool(_ON_CPU.match(name) or _KERNEL.search(name.partition("<")[0]))
+
+
 def find_collectives(trace: Trace) -> Column:
     """A mask of the collective kernels or, in a trace that has none, of the CPU's own collectives."""
     on_gpu = trace.slices_of(KERNEL) & trace.named(lambda name: _KERNEL.search(name.partition("<")[0]))

@@ -1,0 +1,47 @@
+"""A table of results, which the terminal and the page both show."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+Cell = str | int | float | None
+
+_WIDEST_TEXT = 70
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+
+    def without_empty_columns(self) -> "Table":
+        kept = [n for n in range(len(self.headers)) if any(row[n] not in (None, "") for row in self.rows)]
+        return Table(
+            self.title, [self.headers[n] for n in kept], [[row[n] for n in kept] for row in self.rows]
+        )
+
+    def as_text(self, most_rows: int) -> str:
+        from tabulate import tabulate
+
+        table = self.without_empty_columns()
+        align = [
+            "left" if any(isinstance(cell, str) for cell in c) else "right"
+            for c in zip(*table.rows, strict=True)
+        ]
+        cells = [[_on_one_line(format_cell(cell)) for cell in row] for row in table.rows[:most_rows]]
+        headers = list(map(_on_one_line, table.headers))
+        more = f"\n... and {len(self.rows) - most_rows:,} more" * (len(self.rows) > most_rows)
+        return f"{self.title}\n{tabulate(cells, headers, disable_numparse=True, colalign=align)}{more}"
+
+
+def format_cell(cell: Cell) -> str:
+    if isinstance(cell, float):
+        return (
+            f"{cell:,.{0 if abs(cell) >= 1000 else 1 if abs(cell) >= 100 else 2 if abs(cell) >= 1 else 3}f}"
+        )
+    return "" if cell is None else f"{cell:,}" if isinstance(cell, int) else cell
+
+
+def _on_one_line(text: str) -> str:
+    text = text.replace("\n", "\\n").replace("\r", "\\r")
+    return text if len(text) <= _WIDEST_TEXT else text[: _WIDEST_TEXT - 3] + "..."
