@@ -13,3 +13,8 @@ def as_ranges(numbers: Iterable[int]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def in_ms(duration_ns: float) -> str:
+    ms = duration_ns / 1e6
+    return f"{ms:,.{0 if abs(ms) >= 100 else 1 if abs(ms) >= 10 else 2}f} ms"

@@ -61,6 +61,11 @@ def say_lines(lines: Iterable[str]) -> None:
     say("\n".join(lines))
 
 
+def warn_of(problems: Iterable[str]) -> None:
+    for problem in dict.fromkeys(problems):
+        say(f"warning: {problem}")
+
+
 def as_text(parts: Iterable[str | Table], most_rows: int = 1024) -> str:
     """Tables without rows are left out."""
     texts = (

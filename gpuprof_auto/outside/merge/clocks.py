@@ -135,18 +135,23 @@ def estimate_offset(reference: _Ends, other: _Ends) -> Offset | None:
     )
 
 
-def _best_differences(reference: Column, other: Column) -> Column:
-    """Pairs them in order, from the first on, unless slipping one list along fits far better."""
-
-    def differences(slip: int) -> Column:
-        ours, theirs = reference[max(slip, 0) :], other[max(-slip, 0) :]
-        return np.asarray(ours[: len(theirs)] - theirs[: len(ours)])
-
+def best_slip(reference: Column, other: Column) -> int:
+    """Which of the reference's ends goes with the other's first: 0, unless another fits far better."""
+    reference, other = reference[:_MOST_MATCHES], other[:_MOST_MATCHES]
     fewest = max(min(len(reference), len(other)) // 2, 2 * _FEWEST_MATCHES)
     slips = range(max(fewest - len(other), -_LARGEST_SLIP), min(len(reference) - fewest, _LARGEST_SLIP) + 1)
-    spreads = {slip: _median_and_spread(differences(slip))[1] for slip in {0, *slips}}
+    spreads = {slip: _median_and_spread(_differences(reference, other, slip))[1] for slip in {0, *slips}}
     best = min(spreads, key=lambda slip: (spreads[slip], abs(slip)))
-    return differences(best if 2 * spreads[best] < spreads[0] else 0)
+    return best if 2 * spreads[best] < spreads[0] else 0
+
+
+def _best_differences(reference: Column, other: Column) -> Column:
+    return _differences(reference, other, best_slip(reference, other))
+
+
+def _differences(reference: Column, other: Column, slip: int) -> Column:
+    ours, theirs = reference[max(slip, 0) :], other[max(-slip, 0) :]
+    return np.asarray(ours[: len(theirs)] - theirs[: len(ours)])
 
 
 def _median_and_spread(values: Column) -> tuple[int, int]:

@@ -1,0 +1,36 @@
+"""gpuprof ranks"""
+
+from pathlib import Path
+
+import click
+
+from gpuprof_auto.outside.cli.common import JSON_FLAG, PATHS, Command, long_work, print_json, show, warn_of
+
+_EXIT_STATUS = {"healthy": 0, "slow_rank": 1, "not_enough_evidence": 3}
+_MOST_ROWS = 16
+
+
+@click.command(cls=Command)
+@PATHS
+@JSON_FLAG
+def ranks(paths: tuple[Path, ...], as_json: bool) -> None:
+    """Say which rank is slow, and whether its GPU, its host or its load is the cause.
+
+    \b
+        gpuprof ranks gpuprof-runs/20261225-184410
+        gpuprof ranks node0/ node1/
+
+    A PATH is a run directory, a folder of traces, or a torch, RPD or Nsight file. It exits with 1 if a rank
+    is slow, and with 3 if there is not enough evidence.
+    """
+    with long_work():
+        from gpuprof_auto.outside.evidence.sources import Sources
+        from gpuprof_auto.outside.ranks.jury import judge_ranks
+
+        verdict = judge_ranks(sources := Sources(paths))
+    warn_of(sources.problems)
+    if as_json:
+        print_json(verdict)
+    else:
+        show([*verdict.lines(), verdict.table()], _MOST_ROWS)
+    raise SystemExit(_EXIT_STATUS[verdict.verdict])

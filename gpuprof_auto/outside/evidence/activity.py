@@ -1,0 +1,66 @@
+"""What one rank did, as one step log or one trace tells it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpuprof_auto.outside.evidence.intervals import Cover
+from gpuprof_auto.outside.evidence.members import Member
+from gpuprof_auto.outside.evidence.steps import Breakdown, Steps
+from gpuprof_auto.outside.traces.columns import Column
+
+
+class StackSample(NamedTuple):
+    time_ns: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Activity:
+    member: Member
+    steps: Steps
+    spans: Breakdown
+    has_spans: Column  # by step: a log's ring of spans comes round sooner than that of steps
+    zero_unix_ns: int | None  # when its clock read 0, if that is known
+
+
+@dataclass(frozen=True)
+class Logged(Activity):
+    pauses: dict[str, Cover]  # by name
+    waits: Cover  # for other ranks, as far as torch.distributed did the waiting
+    put_aside: Cover  # asleep, or taking new weights
+    stacks: list[StackSample]
+
+
+@dataclass(frozen=True)
+class GpuTime:
+    """By step."""
+
+    busy_ns: Column
+    compute_ns: Column
+    communication_ns: Column
+    exposed_ns: Column  # communication with no compute beside it
+    idle_ns: Column
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """One row for each, in the order of their ends. Totals run from the trace's start to that end."""
+
+    name: Column  # of text
+    step: Column
+    piece: Column
+    end_ns: Column
+    total_wait_ns: Column
+    total_compute_ns: Column
+    total_uneven_ns: Column  # in the kernels whose work may differ between the ranks of one batch
+
+
+@dataclass(frozen=True)
+class Traced(Activity):
+    capture: str  # the same for the files that the ranks wrote together, where their names tell
+    has_steps: bool  # if not, `steps` has one row for each piece of the trace
+    work: Breakdown  # kernels or, without a GPU, operators
+    gpu: GpuTime | None
+    idle: Breakdown  # the GPU's idle time, by what the host was doing
+    layers: Breakdown  # by kind of layer: GPU time or, without a GPU, host time
+    collectives: Collectives

@@ -1,0 +1,91 @@
+"""A step log as evidence."""
+
+import numpy as np
+
+from gpuprof_auto.outside.evidence.activity import Logged, StackSample
+from gpuprof_auto.outside.evidence.intervals import Cover
+from gpuprof_auto.outside.evidence.members import Member
+from gpuprof_auto.outside.evidence.spans import Intervals, SpansOfSteps
+from gpuprof_auto.outside.evidence.steps import UNKNOWN, Steps, gaps_between
+from gpuprof_auto.outside.steps.reader import StepLog
+from gpuprof_auto.outside.traces.columns import Column
+from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, UNKNOWN_COUNT
+
+_SMALLEST_RING = 10_000  # spans; a log with fewer has lost none
+_FALLS_ASLEEP = ("memory_saver.pause", "memory.sleep")
+_WAKES = ("memory_saver.resume", "memory.wake_up", "memory.update_weights")
+
+
+def read_logged(member: Member, log: StepLog) -> Logged | None:
+    """None if no step has ended."""
+    records, spans = _ended(log.steps), _ended(log.spans)
+    if not len(records):
+        return None
+    steps = _steps(records)
+    name = np.where((spans["name"] >= 0) & (spans["name"] < len(log.names)), spans["name"], len(log.names))
+    intervals = Intervals(name, spans["start_ns"], spans["end_ns"], spans["thread"])
+    waits = _named(log, spans, COLLECTIVE_WAIT)
+    return Logged(
+        member=member,
+        steps=steps,
+        spans=SpansOfSteps([*log.names, log.name(-1)], intervals, steps, records["thread"]).share_out(),
+        has_spans=steps.start_ns - steps.gap_ns
+        > (_first_whole_ns(spans) if len(spans) > _SMALLEST_RING else 0),
+        zero_unix_ns=log.header.unix_minus_monotonic_ns,
+        pauses=pauses_by_name(log),
+        waits=Cover(waits["start_ns"], waits["end_ns"]),
+        put_aside=_put_aside(log, int(steps.end_ns.max())),
+        stacks=[StackSample(int(s["start_ns"]), s["text"].decode(errors="replace")) for s in log.stacks],
+    )
+
+
+def pauses_by_name(log: StepLog) -> dict[str, Cover]:
+    pauses = _ended(log.pauses)
+    alike = {log.name(code): pauses[pauses["name"] == code] for code in np.unique(pauses["name"]).tolist()}
+    return {name: Cover(rows["start_ns"], rows["end_ns"]) for name, rows in alike.items()}
+
+
+def _steps(records: Column) -> Steps:
+    def count(field: str) -> Column:
+        return np.where(records[field] == UNKNOWN_COUNT, UNKNOWN, records[field].astype(np.int64))
+
+    start_ns, end_ns, number = (records[field].copy() for field in ("start_ns", "end_ns", "number"))
+    follows_idle = (records["follows_idle"] != 0) | (number != np.roll(number, 1) + 1)
+    return Steps(
+        number=number,
+        stage=records["stage"].copy(),
+        batch_size=count("batch_size"),
+        tokens=count("tokens"),
+        context=count("context"),
+        start_ns=start_ns,
+        end_ns=end_ns,
+        gap_ns=gaps_between(start_ns, end_ns, follows_idle),
+        follows_idle=follows_idle,
+        device_ns=records["device_ns"].clip(min=UNKNOWN),
+        graph_replays=records["graph_replays"].copy(),
+        is_captured=records["is_captured"] != 0,
+    )
+
+
+def _first_whole_ns(spans: Column) -> int:
+    """A span that was open for long is written anew when it ends, so the earliest start may mislead."""
+    return int(spans["end_ns"].min())
+
+
+def _put_aside(log: StepLog, last_ns: int) -> Cover:
+    sleeps, wakes = (
+        np.concatenate([_named(log, _ended(ring), *names) for ring in (log.spans, log.idle_spans)])
+        for names in (_FALLS_ASLEEP, _WAKES)
+    )
+    woke_ns = np.sort(wakes["end_ns"])
+    next_woke_ns = np.r_[woke_ns, last_ns][np.searchsorted(woke_ns, sleeps["start_ns"])]
+    return Cover(np.r_[sleeps["start_ns"], wakes["start_ns"]], np.r_[next_woke_ns, wakes["end_ns"]])
+
+
+def _named(log: StepLog, records: Column, *names: str) -> Column:
+    codes = [code for code, name in enumerate(log.names) if name in names]
+    return np.asarray(records[np.isin(records["name"], codes)])
+
+
+def _ended(records: Column) -> Column:
+    return records.compress(records["end_ns"] != 0)

@@ -1,0 +1,74 @@
+"""Who is who, among the runs and traces that were given."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from gpuprof_auto.rundir.names import Rank
+
+
+@dataclass(frozen=True)
+class Member:
+    """One rank of one job. A job may span several folders, one for each node."""
+
+    job: int
+    rank: Rank
+    host: str | None
+    place: Path
+
+    @property
+    def name(self) -> str:
+        has_axes = self.rank.label != f"TP-{self.rank.number}"
+        return (
+            f"rank {self.rank.number}"
+            + f" ({self.rank.label})" * has_axes
+            + f" of {self.place}" * (self.job > 0)
+        )
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.job, self.rank.number
+
+    @property
+    def replica(self) -> tuple[int, int]:
+        """The same for ranks that run the same batches."""
+        return self.job, self.rank.dp or 0
+
+
+@dataclass
+class _Job:
+    world_size: int
+    labels: set[str] = field(default_factory=set)
+    numbers: set[int] = field(default_factory=set)
+
+
+class Roster:
+    """Folders with different ranks are nodes of one job. One that repeats a rank is another job."""
+
+    def __init__(self) -> None:
+        self._jobs: list[_Job] = []
+        self._job_of: dict[Path, int] = {}
+        self._members: dict[tuple[Path, str], Member] = {}
+
+    @property
+    def members(self) -> list[Member]:
+        return sorted(self._members.values(), key=lambda member: member.order)
+
+    def member(self, place: Path, rank: Rank, host: str | None) -> Member:
+        if (place, rank.label) not in self._members:
+            job = self._jobs[self._find_job(place, rank)]
+            while rank.number in job.numbers:  # in SGLang's own traces, each replica counts from 0
+                rank = replace(rank, number=rank.number + rank.world_size)
+            job.labels.add(rank.label)
+            job.numbers.add(rank.number)
+            self._members[place, rank.label] = Member(self._job_of[place], rank, host, place)
+        return self._members[place, rank.label]
+
+    def _find_job(self, place: Path, rank: Rank) -> int:
+        if place not in self._job_of:
+            has_room = [
+                job.world_size == rank.world_size and rank.label not in job.labels for job in self._jobs
+            ]
+            self._job_of[place] = [*has_room, True].index(True)
+            if not any(has_room):
+                self._jobs.append(_Job(rank.world_size))
+        return self._job_of[place]

@@ -1,0 +1,1 @@
+"""Which rank is slow, and why. docs/slow-ranks.md gives the method."""

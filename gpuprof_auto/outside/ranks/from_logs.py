@@ -1,0 +1,154 @@
+"""Ranks that step together, by their step logs.
+
+Their steps take equally long, so the slow one is the one that spends least of a step waiting.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from gpuprof_auto.outside.evidence.activity import Logged
+from gpuprof_auto.outside.evidence.members import Member
+from gpuprof_auto.outside.evidence.steps import Steps
+from gpuprof_auto.outside.ranks.lateness import HOST_THRESHOLD, judge_group, over_peers
+from gpuprof_auto.outside.ranks.opinions import LOGS, Hearing, largest_excess, more_load, not_slow, slow
+from gpuprof_auto.outside.traces.columns import Column
+from gpuprof_auto.outside.words import in_ms
+from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, CPU_WAIT, GC
+
+LAUNCH_BOUND = 0.9  # the host needs at least this share of the GPU's time to launch a step
+
+_FORWARD = ("model_runner.forward", "model_runner.execute_model", "graph.replay", "graph.replay_cpu")
+_BLIND = "a step log cannot tell computing from waiting within the forward"
+_CLOCK_DRIFT = 1e-4
+
+
+@dataclass(frozen=True)
+class RankLog:
+    """The little that is kept of each log, since there may be a thousand."""
+
+    member: Member
+    steps: Steps
+    wait_ns: Column
+    forward_ns: Column | None
+    waits_in_steps: bool
+    span_ns: dict[str, float]  # these two are means of a step
+    pause_ns: dict[str, float]
+
+    @classmethod
+    def of(cls, logged: Logged, most_steps: int) -> "RankLog":
+        rows = np.flatnonzero(logged.steps.is_undisturbed & logged.has_spans)[-most_steps:]
+        rows = rows[np.unique(logged.steps.number[rows], return_index=True)[1]]
+        steps, weights = logged.steps[rows], np.zeros(len(logged.steps))
+        weights[rows] = 1 / max(len(rows), 1)
+        cycle = steps.start_ns - steps.gap_ns, steps.end_ns
+        pause_ns = dict.fromkeys(("garbage collection", "waiting for a free core"), 0.0)
+        for name, cover in logged.pauses.items():
+            for prefix, words in zip((GC, CPU_WAIT), pause_ns, strict=True):
+                pause_ns[words] += name.startswith(prefix) * cover.within(*cycle).sum() / max(len(rows), 1)
+        forward_ns = logged.spans.by_step(len(logged.steps), _FORWARD)[rows].astype(np.float32)
+        return cls(
+            member=logged.member,
+            steps=steps,
+            wait_ns=logged.waits.within(*cycle).astype(np.float32),
+            forward_ns=forward_ns if forward_ns.any() else None,
+            waits_in_steps=_mostly(logged.waits.within(steps.start_ns, steps.end_ns) > 0),
+            span_ns={
+                name: ns for name, ns in logged.spans.totals(weights).items() if name != COLLECTIVE_WAIT
+            },
+            pause_ns=pause_ns,
+        )
+
+
+def compare_logs(logs: list[RankLog]) -> Hearing | None:
+    """None if steps of one number were not run together."""
+    numbers = reduce(
+        lambda a, b: np.intersect1d(a, b, assume_unique=True), (log.steps.number for log in logs)
+    )
+    group = _Group(logs, [np.searchsorted(log.steps.number, numbers).astype(np.int32) for log in logs])
+    if not len(numbers) or not group.is_in_lockstep():
+        return None
+    excess_ns, is_blind = group.excess()
+    judged, rotating_ns = judge_group(excess_ns, np.median(group.cycle_ns, axis=0), HOST_THRESHOLD)
+    hearing = Hearing(rotating_ns=rotating_ns)
+    for index, (log, late) in enumerate(zip(logs, judged, strict=True)):
+        if late.pattern is None:
+            hearing.opinions.append(not_slow(log.member, LOGS, late, _BLIND if is_blind else None))
+            continue
+        load = more_load([log.steps for log in logs], group.rows, index, late)
+        reason = load or _where(logs, index, late.excess_ns * (1 - late.first / len(numbers)), is_blind)
+        what = f"its peers wait for it AMOUNT{': ' * bool(reason)}{reason}"
+        hearing.opinions.append(slow(log.member, LOGS, late, "load" if load else "host", numbers, what))
+    return hearing
+
+
+class _Group:
+    """Its matrices are of ranks by the steps that all of them logged."""
+
+    def __init__(self, logs: list[RankLog], rows: list[Column]) -> None:
+        self._logs, self.rows = logs, rows
+        self._wall_ns = self._matrix(log.steps.wall_ns for log in logs)
+        self.cycle_ns = self._wall_ns + self._matrix(log.steps.gap_ns for log in logs)
+
+    def is_in_lockstep(self) -> bool:
+        first_ns, typical_ns = self._logs[0].steps.end_ns[self.rows[0]], np.median(self.cycle_ns[0])
+        slack_ns = 2 * self.cycle_ns[0].mean() + _CLOCK_DRIFT * (first_ns[-1] - first_ns[0])
+        for log, rows, cycle_ns in zip(self._logs, self.rows, self.cycle_ns, strict=True):
+            ahead_ns = log.steps.end_ns[rows] - first_ns
+            ahead_ns -= ahead_ns[0]
+            is_as_fast = abs(np.median(cycle_ns - self.cycle_ns[0])) <= 0.03 * typical_ns
+            if np.quantile(abs(ahead_ns - np.median(ahead_ns)), 0.9) > slack_ns or not is_as_fast:
+                return False
+        return True
+
+    def excess(self) -> tuple[Column, bool]:
+        """How much later than its peers each rank is, and whether some waiting is hidden from the log."""
+        logs = self._logs
+        own_ns = self.cycle_ns - self._matrix(log.wait_ns for log in logs)
+        if all(_mostly(log.steps.device_ns > 0) for log in logs):
+            return self._excess_on_gpus(own_ns), True
+        forwards = [log.forward_ns for log in logs if log.forward_ns is not None]
+        if any(log.waits_in_steps or (not forwards and _mostly(log.wait_ns > 0)) for log in logs):
+            return over_peers(own_ns), False
+        if len(forwards) == len(logs):
+            return over_peers(own_ns - self._matrix(forwards)), True
+        return over_peers(own_ns - self._wall_ns if self._meets_within_steps() else self._wall_ns), True
+
+    def _excess_on_gpus(self, own_ns: Column) -> Column:
+        """A GPU's time includes its wait for the others, so that of a late starter is the shortest."""
+        device_ns = self._matrix(log.steps.device_ns for log in self._logs)
+        is_known = (device_ns > 0).all(axis=0)
+        idle_ns = np.median(self.cycle_ns - device_ns, axis=1, keepdims=True).clip(min=0)
+        starts_late_ns = np.minimum(over_peers(own_ns - device_ns), idle_ns)  # a busy GPU hides its host
+        launches_late_ns = over_peers(self._wall_ns - device_ns)
+        is_launch_bound = self._wall_ns >= LAUNCH_BOUND * device_ns
+        return np.asarray(
+            np.maximum(starts_late_ns, np.where(is_launch_bound, launches_late_ns, -np.inf)) * is_known
+        )
+
+    def _meets_within_steps(self) -> bool:
+        """Ranks leave a collective together, so either their steps' ends or their starts keep better time."""
+
+        def unsteadiness(times: str) -> float:
+            one, other = (getattr(self._logs[n].steps, times)[self.rows[n]] for n in (0, -1))
+            return float(np.median(abs(np.diff(one - other, prepend=one[0] - other[0]))))
+
+        return unsteadiness("end_ns") <= unsteadiness("start_ns")
+
+    def _matrix(self, columns: Iterable[Column]) -> Column:
+        return np.array([c[rows].astype(np.float32) for c, rows in zip(columns, self.rows, strict=True)])
+
+
+def _where(logs: list[RankLog], index: int, excess_ns: float, is_blind: bool) -> str:
+    spans = [{n: ns for n, ns in log.span_ns.items() if not (is_blind and n in _FORWARD)} for log in logs]
+    pause, pause_ns = largest_excess([log.pause_ns for log in logs], index)
+    span, span_ns = largest_excess(spans, index)
+    if pause_ns > excess_ns / 2:
+        return f"it spends {in_ms(pause_ns)} more on {pause}"
+    return f"it spends {in_ms(span_ns)} more in {span}" if span_ns > excess_ns / 4 else ""
+
+
+def _mostly(is_so: Column) -> bool:
+    return bool(2 * is_so.sum() > len(is_so))

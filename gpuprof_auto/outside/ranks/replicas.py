@@ -1,0 +1,66 @@
+"""Replicas, which never wait for each other. Their step times can be compared, at matched load."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuprof_auto.outside.evidence.members import Member
+from gpuprof_auto.outside.evidence.steps import Steps, medians_by
+from gpuprof_auto.outside.ranks.from_logs import LAUNCH_BOUND
+from gpuprof_auto.outside.ranks.lateness import DEVICE_THRESHOLD, Lateness, Others, judge
+from gpuprof_auto.outside.ranks.opinions import TRACES, Hearing, not_slow, slow
+from gpuprof_auto.outside.traces.columns import Column
+
+_NO_OVERLAP = "its batches differ too much in size from those of the other replicas"
+
+
+class Replica(NamedTuple):
+    members: list[Member]
+    steps: Steps  # of the first
+    time_ns: Column
+
+
+def compare_replicas(replicas: list[Replica], source: str) -> Hearing:
+    loads = [replica.steps.load for replica in replicas]
+    overall = _judge_at_matched_load(loads, [replica.time_ns for replica in replicas])
+    on_device = _judge_at_matched_load(loads, [replica.steps.device_ns.clip(min=0) for replica in replicas])
+    hearing = Hearing()
+    for replica, (late, rows), (device, _) in zip(replicas, overall, on_device, strict=True):
+        first, steps = replica.members[0], replica.steps
+        is_launch_bound = np.median(steps.wall_ns - LAUNCH_BOUND * steps.device_ns) > 0
+        is_device_time_its_own = source == TRACES or not is_launch_bound or np.median(steps.graph_replays) > 0
+        if (
+            device.pattern
+            and is_device_time_its_own
+            and (not late.pattern or 2 * device.excess_ns > late.excess_ns)
+        ):
+            what = "its GPU takes longer than the other replicas' at the same load by AMOUNT"
+            opinion = slow(first, source, device, "device", steps.number[rows], what)
+        elif late.pattern:
+            what = "it is slower than the other replicas at the same load by AMOUNT"
+            cause = None if device.pattern and not is_device_time_its_own else "host"
+            opinion = slow(first, source, late, cause, steps.number[rows], what)
+        else:
+            opinion = not_slow(first, source, late, None if len(rows) else _NO_OVERLAP)
+        if opinion.is_slow and len(replica.members) > 1:
+            opinion = replace(opinion, evidence=f"as one of {len(replica.members)} ranks, {opinion.evidence}")
+        hearing.opinions += [replace(opinion, member=member) for member in replica.members]
+    return hearing
+
+
+def _judge_at_matched_load(loads: list[Column], times_ns: list[Column]) -> list[tuple[Lateness, Column]]:
+    """For each replica, also the rows of the steps whose load some other replica had."""
+    own = [medians_by(load, time_ns) for load, time_ns in zip(loads, times_ns, strict=True)]
+    keys = np.unique(np.concatenate([own_keys for own_keys, _, _ in own]))
+    medians_ns = np.full((len(own), len(keys)), np.nan, np.float32)
+    for row, (own_keys, own_ns, _) in zip(medians_ns, own, strict=True):
+        row[np.searchsorted(keys, own_keys)] = own_ns
+    others, judged = Others(medians_ns), []
+    for row, load, time_ns in zip(medians_ns, loads, times_ns, strict=True):
+        peers_ns = others.median_without(row)[np.searchsorted(keys, load)]
+        rows = np.flatnonzero(~np.isnan(peers_ns))
+        excess_ns = time_ns[rows] - peers_ns[rows]
+        late = judge(excess_ns, peers_ns[rows], DEVICE_THRESHOLD, peers_excess_ns=np.inf)
+        judged.append((late, rows))
+    return judged
