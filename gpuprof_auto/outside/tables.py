@@ -20,14 +20,14 @@ class Table:
             self.title, [self.headers[n] for n in kept], [[row[n] for n in kept] for row in self.rows]
         )
 
+    def is_text(self, column: int) -> bool:
+        return any(isinstance(row[column], str) for row in self.rows)
+
     def as_text(self, most_rows: int) -> str:
         from tabulate import tabulate
 
         table = self.without_empty_columns()
-        align = [
-            "left" if any(isinstance(cell, str) for cell in c) else "right"
-            for c in zip(*table.rows, strict=True)
-        ]
+        align = ["left" if table.is_text(column) else "right" for column in range(len(table.headers))]
         cells = [[_on_one_line(format_cell(cell)) for cell in row] for row in table.rows[:most_rows]]
         headers = list(map(_on_one_line, table.headers))
         more = f"\n... and {len(self.rows) - most_rows:,} more" * (len(self.rows) > most_rows)
@@ -44,4 +44,6 @@ def format_cell(cell: Cell) -> str:
 
 def _on_one_line(text: str) -> str:
     text = text.replace("\n", "\\n").replace("\r", "\\r")
-    return text if len(text) <= _WIDEST_TEXT else text[: _WIDEST_TEXT - 3] + "..."
+    if len(text) <= _WIDEST_TEXT:
+        return text
+    return f"...{text[3 - _WIDEST_TEXT :]}" if "/" in text else f"{text[: _WIDEST_TEXT - 3]}..."

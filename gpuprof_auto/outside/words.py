@@ -15,6 +15,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def as_ms(duration_ns: float) -> float:
+    """For JSON."""
+    return round(float(duration_ns) / 1e6, 6)
+
+
 def in_ms(duration_ns: float) -> str:
     ms = duration_ns / 1e6
     return f"{ms:,.{0 if abs(ms) >= 100 else 1 if abs(ms) >= 10 else 2}f} ms"

@@ -109,6 +109,10 @@ class RunDirectory:
         return self.path / "timeline.trace.json.gz"
 
     @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
     def control(self) -> Path:
         return self.processes / "control.jsonl"
 

@@ -4,9 +4,8 @@ from pathlib import Path
 
 import click
 
-from gpuprof_auto.outside.cli.common import Command, long_work, say_lines
-from gpuprof_auto.outside.finish.finish import finish_run
-from gpuprof_auto.outside.finish.summary import summarize
+from gpuprof_auto.outside.cli.common import Command
+from gpuprof_auto.outside.cli.ending import end_run
 from gpuprof_auto.rundir.layout import RunDirectory
 
 
@@ -20,7 +19,4 @@ def finish(run: Path) -> None:
 
     It can be repeated, and never overwrites a trace.
     """
-    directory = RunDirectory(run.absolute())
-    with long_work():
-        manifest = finish_run(directory)
-    say_lines(summarize(directory, manifest))
+    end_run(RunDirectory(run.absolute()))

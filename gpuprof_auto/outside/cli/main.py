@@ -11,12 +11,13 @@ from gpuprof_auto.outside.cli.finish import finish
 from gpuprof_auto.outside.cli.merge import merge
 from gpuprof_auto.outside.cli.preflight import preflight
 from gpuprof_auto.outside.cli.ranks import ranks
+from gpuprof_auto.outside.cli.report import report
 from gpuprof_auto.outside.cli.status import status
 from gpuprof_auto.outside.cli.stop import stop
 
 
 @click.group(
-    commands=[capture, convert, doctor, env, finish, merge, preflight, ranks, status, stop],
+    commands=[capture, convert, doctor, env, finish, merge, preflight, ranks, report, status, stop],
     context_settings=HELP_FLAGS,
 )
 @click.version_option(package_name="gpuprof-auto")

@@ -11,13 +11,11 @@ from gpuprof_auto.outside.cli.common import (
     HELP_FLAGS,
     Command,
     environment_with,
-    long_work,
     options_for,
     say,
-    say_lines,
 )
-from gpuprof_auto.outside.finish.finish import finish_run, publishing_meanwhile
-from gpuprof_auto.outside.finish.summary import summarize
+from gpuprof_auto.outside.cli.ending import end_run
+from gpuprof_auto.outside.finish.finish import publishing_meanwhile
 from gpuprof_auto.outside.launch.child import Child, exit_like
 from gpuprof_auto.outside.launch.environment import prepare_run
 from gpuprof_auto.outside.launch.nsys import ChildUnderNsys, find_nsys, nsys_command
@@ -87,9 +85,7 @@ def _cannot_start(program: str, reason: str | None) -> NoReturn:
 def _finish(run: RunDirectory, child: Child, returncode: int) -> None:
     try:
         child.accept_signals()
-        with long_work():
-            manifest = finish_run(run, returncode)
-        say_lines(summarize(run, manifest))
+        end_run(run, returncode)
     except KeyboardInterrupt:
         say(f"interrupted; to get the traces: gpuprof finish {run.path}")
     except Exception as error:

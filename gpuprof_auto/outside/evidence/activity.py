@@ -29,6 +29,12 @@ class Logged(Activity):
     waits: Cover  # for other ranks, as far as torch.distributed did the waiting
     put_aside: Cover  # asleep, or taking new weights
     stacks: list[StackSample]
+    has_come_round: bool
+
+    @classmethod
+    def without_pauses(cls, a: Activity) -> "Logged":
+        never = Cover(a.steps.start_ns[:0], a.steps.end_ns[:0])
+        return cls(a.member, a.steps, a.spans, a.has_spans, a.zero_unix_ns, {}, never, never, [], False)
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,11 @@ class Sources:
         """Whole once the traces have been read."""
         return self._roster.members
 
+    @property
+    def files(self) -> list[Path]:
+        manifests = (run.directory.manifest for run in self.runs)
+        return [*self._files, *filter(Path.exists, manifests)]
+
     def logs(self) -> Iterator[Logged]:
         workers = [worker for run in self.runs for worker in run.workers]
         for done, (member, process) in enumerate(sorted(workers, key=lambda worker: worker[0].order)):

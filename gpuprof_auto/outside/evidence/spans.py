@@ -10,8 +10,8 @@ from gpuprof_auto.outside.evidence.steps import Breakdown, Steps
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column
 
 IN_STEP, BETWEEN_STEPS = "(step, outside any span)", "(between steps, outside any span)"
-
-_ABOUT_THE_STEP_BEFORE = ("scheduler.process_batch_result", "scheduler.update_from_output")
+FORWARD = ("model_runner.forward", "model_runner.execute_model", "graph.replay", "graph.replay_cpu")
+ABOUT_THE_STEP_BEFORE = ("scheduler.process_batch_result", "scheduler.update_from_output")
 
 Measure = Callable[[Column, Column], Column]  # of intervals, by their starts and ends
 
@@ -55,5 +55,5 @@ class SpansOfSteps:
         following = np.searchsorted(steps.end_ns, spans.start_ns, "right")
         nearest = following.clip(max=len(steps) - 1)
         is_in_cycle = (following < len(steps)) & (spans.end_ns > (steps.start_ns - steps.gap_ns)[nearest])
-        is_result = np.array([name.startswith(_ABOUT_THE_STEP_BEFORE) for name in self._names])[spans.name]
+        is_result = np.array([name.startswith(ABOUT_THE_STEP_BEFORE) for name in self._names])[spans.name]
         return np.where(is_result, following - 1, np.where(is_in_cycle, following, NOT_FOUND))

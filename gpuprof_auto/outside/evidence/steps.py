@@ -1,6 +1,7 @@
 """A rank's steps as columns, and time that is shared out among them."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -115,6 +116,19 @@ class Breakdown:
     def _by_name(self, amounts: Column) -> dict[str, float]:
         sums = np.bincount(self.name, amounts, len(self.names)).tolist()
         return {name: total for name, total in zip(self.names, sums, strict=True) if total}
+
+
+def mean_per_step(
+    parts: Sequence[tuple[Breakdown, Column]],
+    measure: Callable[[Breakdown, Column], dict[str, float]] = Breakdown.totals,
+) -> dict[str, float]:
+    """By name, the largest first. Each breakdown comes with a weight for each of its steps."""
+    weight = sum(float(weights.sum()) for _, weights in parts)
+    sums: defaultdict[str, float] = defaultdict(float)
+    for breakdown, weights in parts:
+        for name, amount in measure(breakdown, weights.astype(float)).items():
+            sums[name] += amount / weight
+    return dict(sorted(sums.items(), key=lambda item: -item[1]))
 
 
 def medians_by(key: Column, values: Column) -> tuple[Column, Column, Column]:

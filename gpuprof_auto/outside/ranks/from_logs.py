@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Logged
 from gpuprof_auto.outside.evidence.members import Member
+from gpuprof_auto.outside.evidence.spans import FORWARD
 from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.ranks.lateness import HOST_THRESHOLD, judge_group, over_peers
 from gpuprof_auto.outside.ranks.opinions import LOGS, Hearing, largest_excess, more_load, not_slow, slow
@@ -20,7 +21,6 @@ from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, CPU_WAIT, GC
 
 LAUNCH_BOUND = 0.9  # the host needs at least this share of the GPU's time to launch a step
 
-_FORWARD = ("model_runner.forward", "model_runner.execute_model", "graph.replay", "graph.replay_cpu")
 _BLIND = "a step log cannot tell computing from waiting within the forward"
 _CLOCK_DRIFT = 1e-4
 
@@ -48,7 +48,7 @@ class RankLog:
         for name, cover in logged.pauses.items():
             for prefix, words in zip((GC, CPU_WAIT), pause_ns, strict=True):
                 pause_ns[words] += name.startswith(prefix) * cover.within(*cycle).sum() / max(len(rows), 1)
-        forward_ns = logged.spans.by_step(len(logged.steps), _FORWARD)[rows].astype(np.float32)
+        forward_ns = logged.spans.by_step(len(logged.steps), FORWARD)[rows].astype(np.float32)
         return cls(
             member=logged.member,
             steps=steps,
@@ -142,7 +142,7 @@ class _Group:
 
 
 def _where(logs: list[RankLog], index: int, excess_ns: float, is_blind: bool) -> str:
-    spans = [{n: ns for n, ns in log.span_ns.items() if not (is_blind and n in _FORWARD)} for log in logs]
+    spans = [{n: ns for n, ns in log.span_ns.items() if not (is_blind and n in FORWARD)} for log in logs]
     pause, pause_ns = largest_excess([log.pause_ns for log in logs], index)
     span, span_ns = largest_excess(spans, index)
     if pause_ns > excess_ns / 2:

@@ -1,0 +1,1 @@
+"""gpuprof report: where the time went, and what to look at next."""

@@ -1,0 +1,117 @@
+"""The report: the JSON as it is printed, and what the charts need beside it."""
+
+from dataclasses import dataclass, field
+
+from gpuprof_auto.outside.evidence.activity import Activity, Logged, Traced
+from gpuprof_auto.outside.evidence.members import Member
+from gpuprof_auto.outside.evidence.sources import Sources, TraceFile
+from gpuprof_auto.outside.evidence.steps import Steps
+from gpuprof_auto.outside.finish.manifest import Phase
+from gpuprof_auto.outside.ranks.jury import Jury
+from gpuprof_auto.outside.ranks.verdict import Verdict
+from gpuprof_auto.outside.report.blame import blame_culprits
+from gpuprof_auto.outside.report.costs import CaptureCost, FrontEndPauses, cost_of_capture, front_end_pauses
+from gpuprof_auto.outside.report.detect import Stalled, detect_stalls
+from gpuprof_auto.outside.report.findings import Finding, find
+from gpuprof_auto.outside.report.heat import HeatMap
+from gpuprof_auto.outside.report.stages import Stage, describe_stages
+from gpuprof_auto.outside.report.stalls import Stall, StallGroup, group_stalls, list_stalls
+from gpuprof_auto.outside.report.work import Work, describe_work
+
+
+@dataclass(frozen=True)
+class Report:
+    findings: list[Finding]
+    stages: dict[str, Stage]
+    stall_groups: list[StallGroup]
+    stalls: list[Stall]
+    front_end_pauses: list[FrontEndPauses]
+    work: dict[str, Work]
+    traces: list[TraceFile]
+    ranks: Verdict | None
+    phases: list[Phase]
+    captures: list[CaptureCost]
+    notes: list[str]
+    schema: int = 1
+
+
+@dataclass
+class Series:
+    leaders: list[Activity] = field(default_factory=list)  # of one rank for each replica
+    heat: HeatMap = field(default_factory=HeatMap)
+
+
+def build_report(sources: Sources) -> tuple[Report, Series]:
+    return _Builder(sources).build()
+
+
+class _Builder:
+    def __init__(self, sources: Sources) -> None:
+        self._sources, self._jury, self._series = sources, Jury(sources), Series()
+        self._stalled: list[Stalled] = []
+        self._logged: set[Member] = set()
+        self._leader_of: dict[tuple[int, int], Member] = {}
+        self._captures = [
+            (run.directory.path, capture)
+            for run in sources.runs
+            for capture in run.manifest.captures
+            if capture.steps
+        ]
+        self._costs = [cost_of_capture(capture, None) for _, capture in self._captures]
+
+    def build(self) -> tuple[Report, Series]:
+        sources, leaders = self._sources, self._series.leaders
+        for logged in sources.logs():
+            self._add_log(logged)
+        logs = [leader for leader in leaders if isinstance(leader, Logged)]
+        files = list(sources.traces())
+        traces = sorted((t for _, processes in files for t in processes), key=lambda t: t.member.order)
+        for traced in traces:
+            self._add_trace(traced)
+        stages, work = describe_stages(leaders), describe_work(traces)
+        stalled = list(blame_culprits(self._stalled))
+        groups, front_end = group_stalls(stalled), list(front_end_pauses(sources, logs))
+        verdict = self._jury.verdict() if len(sources.members) > 1 else None
+        steps = Steps.join([leader.steps for leader in leaders]) if leaders else None
+        report = Report(
+            findings=find(steps, stages, work, groups, verdict, front_end),
+            stages=stages,
+            stall_groups=groups,
+            stalls=list_stalls(stalled),
+            front_end_pauses=front_end,
+            work=work,
+            traces=[file for file, _ in files],
+            ranks=verdict,
+            phases=[phase for run in sources.runs for phase in run.manifest.phases],
+            captures=self._costs,
+            notes=[*self._notes(logs), *dict.fromkeys(sources.problems)],
+        )
+        return report, self._series
+
+    def _add_log(self, logged: Logged) -> None:
+        member = logged.member
+        self._logged.add(member)
+        self._jury.add_log(logged)
+        self._add_steps(logged, logged)
+        for index, (place, capture) in enumerate(self._captures):
+            if (place, capture.rank) == (member.place, member.rank.number):
+                self._costs[index] = cost_of_capture(capture, logged.steps)
+
+    def _add_trace(self, traced: Traced) -> None:
+        self._jury.add_traces([traced])
+        if traced.has_steps and traced.member not in self._logged:
+            self._add_steps(traced, Logged.without_pauses(traced))
+
+    def _add_steps(self, activity: Activity, logged: Logged) -> None:
+        self._stalled += detect_stalls(logged)
+        self._series.heat.add(activity)
+        if self._leader_of.setdefault(activity.member.replica, activity.member) == activity.member:
+            self._series.leaders.append(activity)
+
+    def _notes(self, logs: list[Logged]) -> list[str]:
+        return [
+            f"the step log of {log.member.name} came round: it begins at step {log.steps.number[0]:,};"
+            " --step-log-size keeps more"
+            for log in logs
+            if log.has_come_round
+        ]

@@ -1,0 +1,138 @@
+"""Plotly figures, as plain data. None holds more than a few thousand points, however long the run was."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from html import escape  # Plotly reads some tags in its labels
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuprof_auto.outside.evidence.activity import Activity
+from gpuprof_auto.outside.evidence.steps import Steps, medians_by
+from gpuprof_auto.outside.report.build import Report, Series
+from gpuprof_auto.outside.report.heat import HeatMap
+from gpuprof_auto.outside.traces.columns import Column, groups
+from gpuprof_auto.settings.windows import STAGES
+
+_MOST_POINTS = 1500  # of one stage
+_MOST_SIZES = 200
+_MOST_SPANS = 8
+_COLOURS = dict(zip(STAGES, ("#d98a1f", "#2563b0", "#2f9e77", "#7a7f8a"), strict=True))
+
+
+class Chart(NamedTuple):
+    title: str
+    data: list[dict[str, Any]]
+    layout: dict[str, Any]
+
+
+def draw_charts(report: Report, series: Series) -> Iterator[Chart]:
+    if series.leaders:
+        steps = Steps.join([leader.steps for leader in series.leaders])
+        yield _over_time(report, series.leaders, steps)
+        yield _against_batch(steps[~steps.is_captured])
+        yield _time_per_stage(report)
+    if len(series.heat.members) > 1:
+        yield _ranks(series.heat)
+
+
+def _over_time(report: Report, leaders: list[Activity], steps: Steps) -> Chart:
+    has_clock = all(leader.zero_unix_ns is not None for leader in leaders)
+    x = steps.number.astype(float)
+    if has_clock:
+        x = np.concatenate([(leader.steps.start_ns + (leader.zero_unix_ns or 0)) / 1e6 for leader in leaders])
+    zone = datetime.fromtimestamp(x[0] / 1e3).astimezone().utcoffset()
+    local_ms = zone.total_seconds() * 1e3 if zone and has_clock else 0  # Plotly knows no time zones
+    data = []
+    for code, rows in groups(steps.stage, np.arange(len(steps))):
+        stage, time_ms = STAGES[code], steps.time_ns[rows] / 1e6
+        if len(rows) <= _MOST_POINTS:
+            data.append(_points(stage, stage, x[rows] + local_ms, time_ms))
+            continue
+        bins = ((x[rows] - x.min()) / max(np.ptp(x), 1) * _MOST_POINTS).astype(int)
+        middles = medians_by(bins, x[rows])[1] + local_ms
+        data.append(_points(f"{stage}, median", stage, middles, _quantiles_by(bins, time_ms, 0.5)))
+        data.append(
+            _points(f"{stage}, slowest", stage, middles, _quantiles_by(bins, time_ms, 1), opacity=0.3)
+        )
+    stalls = [stall for stall in report.stalls if stall.waited_for is None and (stall.time or not has_clock)]
+    for cause in dict.fromkeys(stall.cause for stall in stalls):
+        alike = [stall for stall in stalls if stall.cause == cause]
+        data.append(
+            {
+                "name": f"stall: {cause}",
+                "mode": "markers",
+                "marker": {"symbol": "x-thin", "size": 9, "line": {"width": 2, "color": _colour_of(cause)}},
+                "x": [stall.time[:23] if stall.time and has_clock else stall.step for stall in alike],
+                "y": [stall.duration_ms for stall in alike],
+                "text": [escape(stall.describe()) for stall in alike],
+                "hoverinfo": "text",
+            }
+        )
+    x_axis = {"type": "date"} if has_clock else _axis("step")
+    return Chart(
+        "Step latency over time", data, {"xaxis": x_axis, "yaxis": _axis("ms", type="log", dtick="D2")}
+    )
+
+
+def _against_batch(steps: Steps) -> Chart:
+    data, sized = [], steps[steps.batch_size > 0]
+    for code, rows in groups(sized.stage, np.arange(len(sized))):
+        stage, size, time_ms = STAGES[code], sized.batch_size[rows], sized.time_ns[rows] / 1e6
+        bins = size // (size.max() // _MOST_SIZES + 1)
+        for name, share, dash in (("p50", 0.5, "solid"), ("p99", 0.99, "dot")):
+            line = _points(
+                f"{stage} {name}", stage, medians_by(bins, size)[1], _quantiles_by(bins, time_ms, share)
+            )
+            data.append(line | {"mode": "lines+markers", "line": {"dash": dash, "width": 1.5}})
+    layout = {"xaxis": _axis("batch size", rangemode="tozero"), "yaxis": _axis("ms", rangemode="tozero")}
+    return Chart("Latency against batch size", data, layout)
+
+
+def _time_per_stage(report: Report) -> Chart:
+    seconds: dict[str, dict[str, float]] = {}
+    for name, stage in report.stages.items():
+        for place, (span, ms) in enumerate(stage.host_ms_per_step.items()):
+            by_stage = seconds.setdefault(span if place < _MOST_SPANS else "(other spans)", {})
+            by_stage[name] = by_stage.get(name, 0) + ms * stage.steps / 1e3
+    data = [
+        {"type": "bar", "name": escape(span), "x": list(by_stage), "y": list(by_stage.values())}
+        for span, by_stage in seconds.items()
+    ]
+    return Chart("Time per stage, by span", data, {"barmode": "stack", "yaxis": _axis("seconds on the host")})
+
+
+def _ranks(heat: HeatMap) -> Chart:
+    steps, percent = heat.percent_over_median()
+    cells = {
+        "type": "heatmap",
+        "x": steps,
+        "y": [escape(member.name) for member in heat.members],
+        "z": np.where(np.isnan(percent), np.array(None), percent.round(1)).tolist(),
+        "zmin": -25,
+        "zmax": 25,
+        "colorscale": [[0, "#2563b0"], [0.5, "#f4f4f2"], [1, "#c0392b"]],
+        "colorbar": {"ticksuffix": "%"},
+    }
+    layout = {"xaxis": _axis("step"), "yaxis": {"autorange": "reversed", "automargin": True}}
+    return Chart("Each rank's own time, against the median rank's", [cells], layout)
+
+
+def _points(name: str, stage: str, x: Column, y: Column, opacity: float = 0.8) -> dict[str, Any]:
+    marker = {"color": _COLOURS[stage], "size": 5, "opacity": opacity}
+    return {"name": name, "mode": "markers", "marker": marker, "x": x.tolist(), "y": y.round(3).tolist()}
+
+
+def _colour_of(cause: str) -> str:
+    return {"prefill": _COLOURS["prefill"], "capture": _COLOURS["other"], "unknown": "#111"}.get(
+        cause, "#c0392b"
+    )
+
+
+def _axis(title: str, **more: str) -> dict[str, Any]:
+    return {"title": {"text": title}, **more}
+
+
+def _quantiles_by(key: Column, values: Column, share: float) -> Column:
+    _, first, counts = np.unique(np.sort(key), return_index=True, return_counts=True)
+    return np.asarray(values[np.lexsort((values, key))][first + np.rint(share * (counts - 1)).astype(int)])

@@ -1,0 +1,188 @@
+"""Which steps of one rank stalled, and what that rank's own log gives as the reason."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuprof_auto.outside.evidence.activity import Logged, StackSample
+from gpuprof_auto.outside.evidence.members import Member
+from gpuprof_auto.outside.evidence.spans import ABOUT_THE_STEP_BEFORE
+from gpuprof_auto.outside.evidence.steps import DECODE, MIXED, PREFILL, UNKNOWN
+from gpuprof_auto.outside.report.expected import expected_times
+from gpuprof_auto.outside.traces.columns import Column, groups
+from gpuprof_auto.rundir import step_log
+
+STALL_RATIO = 1.7  # so that a step of twice the expected time is found despite noise
+LEAST_STALL_NS = 2e6
+
+
+class Reason(NamedTuple):
+    cause: str
+    detail: str
+    span: str | None = None  # where an unexplained stall spent its time
+
+
+PREFILLS = Reason("prefill", "a prefill ran between two decode steps")
+CHUNK = Reason("prefill", "a prefill chunk shared the step")
+PROFILER = Reason("capture", "a gpuprof capture")
+WAITING = Reason("waiting", "waited for another rank")
+_NO_REASON = Reason("unknown", "cause unknown")
+_PAUSES = {
+    **{f"{step_log.GC} generation {n}": Reason("gc", f"generation-{n} GC") for n in range(3)},
+    step_log.TORCH_COMPILE: Reason("compile", "torch.compile"),
+    step_log.TRITON_COMPILE: Reason("compile", "Triton compilation"),
+    step_log.CAPTURE_START: PROFILER,
+    step_log.CAPTURE_STOP: PROFILER,
+    step_log.CPU_WAIT: Reason("cpu_starved", "waited for a free core"),
+}
+
+_STALL = np.dtype(
+    [(name, np.int64) for name in ("step", "stage", "start_ns", "end_ns", "duration_ns", "expected_ns")]
+    + [("between_steps", bool)]
+)
+
+
+@dataclass(frozen=True)
+class Stalled:
+    """The stalls of one rank that have one reason. There may be a million, so they are a record array."""
+
+    member: Member
+    reason: Reason
+    rows: Column
+    zero_unix_ns: int | None
+    stacks: list[StackSample]
+    waited_for: Member | None = None
+
+    @property
+    def lost_ns(self) -> Column:
+        return np.asarray(self.rows["duration_ns"] - self.rows["expected_ns"])
+
+
+def detect_stalls(log: Logged) -> list[Stalled]:
+    return [stalled for stalled in _Detector(log).stalls() if len(stalled.rows)]
+
+
+class _Detector:
+    def __init__(self, log: Logged) -> None:
+        self._log, self._steps = log, (steps := log.steps)
+        step, gap = (steps.start_ns, steps.end_ns), (steps.start_ns - steps.gap_ns, steps.start_ns)
+        self._time_ns = steps.time_ns - log.put_aside.within(*step)
+        self._expected_ns = expected_times(steps, self._time_ns - self._longest_pause_ns(*step))
+        # The host may spend a gap waiting for the GPU to finish the steps that it launched before.
+        overhang_ns = np.r_[0, 0, steps.time_ns - steps.wall_ns]
+        gap_ns = steps.gap_ns - log.put_aside.within(*gap) - overhang_ns[1:-1] - overhang_ns[:-2]
+        self._gap_ns = gap_ns.clip(min=0)
+        paused_ns = np.minimum(self._longest_pause_ns(*gap), self._gap_ns)
+        self._expected_gap_ns = np.nan_to_num(expected_times(steps, self._gap_ns - paused_ns))
+        # Before any other step, the program may have been waiting for a request without saying so.
+        has_requests = np.isin(steps.stage, (DECODE, MIXED))
+        self._gap_ns = np.where(has_requests, self._gap_ns, paused_ns)
+        self._expected_gap_ns *= has_requests
+        self._is_sparse = np.isnan(self._expected_ns)
+        self._expected_ns[self._is_sparse] = (self._time_ns - self._longest_pause_ns(*step))[self._is_sparse]
+
+    def stalls(self) -> Iterator[Stalled]:
+        in_step = _is_stall(self._time_ns, self._expected_ns)
+        with_gap_ns = self._expected_ns + self._gap_ns - self._expected_gap_ns
+        in_gap = _is_stall(with_gap_ns, self._expected_ns) & _is_stall(self._gap_ns, self._expected_gap_ns)
+        yield from self._own(np.flatnonzero(in_step | in_gap), in_gap)
+        usual_ns = np.where(in_step, self._expected_ns, self._time_ns)  # no moment counts twice
+        yield self._behind_prefills(usual_ns + np.where(in_gap, self._expected_gap_ns, self._gap_ns))
+        yield self._beside_chunks(usual_ns)
+
+    def _own(self, rows: Column, in_gap: Column) -> Iterator[Stalled]:
+        steps, has_gap = self._steps, in_gap[rows]
+        found = self._records(
+            rows,
+            steps.start_ns[rows] - steps.gap_ns[rows] * has_gap,
+            self._time_ns[rows] + self._gap_ns[rows] * has_gap,
+            self._expected_ns[rows] + self._expected_gap_ns[rows] * has_gap,
+        )
+        found["between_steps"] = has_gap
+        reasons, code = self._explain(rows, found)
+        is_warm_up = np.isin(rows, np.unique(steps.stage, return_index=True)[1]) & ~has_gap
+        for index, alike in groups(code, np.arange(len(rows))):
+            is_excused = reasons[index].cause in ("unknown", "waiting")
+            kept = alike[~((is_warm_up | self._is_sparse[rows])[alike] & is_excused)]
+            yield self._stalled(reasons[index], found[kept])
+
+    def _explain(self, rows: Column, found: Column) -> tuple[list[Reason], Column]:
+        """The longest pause, if that is half of the lost time. Otherwise the span that holds it."""
+        log, steps, stretch = self._log, self._steps, (found["start_ns"], found["end_ns"])
+        lost_ns = found["duration_ns"] - found["expected_ns"]
+        usual_wait_ns = np.median(log.waits.within(steps.start_ns, steps.end_ns))
+        paused_ns: dict[Reason, Column] = {}
+        for name, cover in log.pauses.items():
+            if reason := _PAUSES.get(name):
+                paused_ns[reason] = paused_ns.get(reason, 0) + cover.within(*stretch)
+        # A pause that holds the interpreter also lengthens whatever wait it falls in.
+        paused_ns[WAITING] = (log.waits.within(*stretch) - usual_wait_ns).clip(max=0.8 * lost_ns)
+        explained_ns = np.array(list(paused_ns.values()))
+        spans = [_NO_REASON._replace(span=name) for name in log.spans.names]
+        reasons = [*paused_ns, PROFILER, _NO_REASON, *spans]
+        otherwise = np.where(steps.is_undisturbed[rows], 2 + self._span_holding(rows, lost_ns), 0)
+        is_explained = explained_ns.max(axis=0) >= lost_ns / 2
+        return reasons, np.where(is_explained, explained_ns.argmax(axis=0), len(paused_ns) + otherwise)
+
+    def _span_holding(self, rows: Column, lost_ns: Column) -> Column:
+        """-1 where no span does."""
+        spans, holder = self._log.spans, np.full(len(self._steps) + 1, -1)
+        lags = np.array([name.startswith(ABOUT_THE_STEP_BEFORE) for name in spans.names], int)
+        step = spans.step + lags[spans.name]
+        enough_ns = np.full(len(holder), np.inf)
+        enough_ns[rows] = lost_ns / 2
+        long = np.flatnonzero(spans.ns >= enough_ns[step])
+        mean_ns = np.bincount(spans.name, spans.ns) / np.bincount(spans.name).clip(min=1)
+        long = long[np.argsort(spans.ns[long] - mean_ns[spans.name[long]])]
+        holder[step[long]] = spans.name[long]  # the last of a step is its longest
+        return np.asarray(holder[rows])
+
+    def _behind_prefills(self, cycle_ns: Column) -> Stalled:
+        """A decode step whose requests had to wait for the prefills of others."""
+        steps = self._steps
+        others = np.flatnonzero(steps.stage != PREFILL)
+        before, rows = others[:-1], others[1:]
+        idled = np.cumsum(steps.follows_idle)
+        is_behind = (rows - before > 1) & (idled[rows] == idled[before])
+        is_behind &= np.isin(steps.stage[before], (DECODE, MIXED)) & (steps.stage[rows] == DECODE)
+        before, rows = before[is_behind], rows[is_behind]
+        holds_older = (steps.batch_size[rows] > steps.batch_size[rows - 1]) | (
+            steps.batch_size[rows] == UNKNOWN
+        )
+        holds_older |= holds_older.any() & (steps.context[rows] == UNKNOWN)
+        total_ns = np.cumsum(cycle_ns)
+        expected_ns = (self._expected_ns + self._expected_gap_ns)[rows]
+        duration_ns = total_ns[rows - 1] - total_ns[before] + expected_ns
+        found = self._records(rows, steps.end_ns[before], duration_ns, expected_ns)
+        found["between_steps"] = True
+        return self._stalled(PREFILLS, found[holds_older & _is_stall(duration_ns, expected_ns)])
+
+    def _beside_chunks(self, time_ns: Column) -> Stalled:
+        steps = self._steps
+        decodes = np.flatnonzero(steps.stage == DECODE)
+        rows = np.flatnonzero((steps.stage == MIXED) & bool(len(decodes)))
+        nearest = decodes[(np.searchsorted(decodes, rows) - 1).clip(min=0)]
+        found = self._records(rows, steps.start_ns[rows], time_ns[rows], self._expected_ns[nearest])
+        return self._stalled(CHUNK, found[_is_stall(found["duration_ns"], found["expected_ns"])])
+
+    def _records(self, rows: Column, start_ns: Column, duration_ns: Column, expected_ns: Column) -> Column:
+        found, steps = np.zeros(len(rows), _STALL), self._steps
+        found["step"], found["stage"] = steps.number[rows], steps.stage[rows]
+        found["start_ns"], found["end_ns"] = start_ns, steps.end_ns[rows]
+        found["duration_ns"], found["expected_ns"] = duration_ns, expected_ns
+        return found
+
+    def _stalled(self, reason: Reason, found: Column) -> Stalled:
+        stacks = self._log.stacks if reason.cause == "unknown" else []
+        return Stalled(self._log.member, reason, found, self._log.zero_unix_ns, stacks)
+
+    def _longest_pause_ns(self, start_ns: Column, end_ns: Column) -> Column:
+        """Pauses nest, as a collection does in a compilation, so they cannot be added up."""
+        covers = self._log.pauses.values()
+        return np.asarray(np.max([0 * start_ns, *(c.within(start_ns, end_ns) for c in covers)], axis=0))
+
+
+def _is_stall(time_ns: Column, expected_ns: Column) -> Column:
+    return np.asarray((time_ns >= STALL_RATIO * expected_ns) & (time_ns - expected_ns >= LEAST_STALL_NS))

@@ -1,0 +1,44 @@
+"""Each rank's own time by step. Whole steps take equally long on ranks that wait for each other."""
+
+import numpy as np
+
+from gpuprof_auto.outside.evidence.activity import Activity, Logged, Traced
+from gpuprof_auto.outside.evidence.members import Member
+from gpuprof_auto.outside.evidence.steps import medians_by
+from gpuprof_auto.outside.traces.columns import Column
+
+_COLUMNS = 120
+
+
+class HeatMap:
+    def __init__(self) -> None:
+        self._steps_in_a_column = 0
+        self._own_ns: dict[Member, dict[int, float]] = {}
+
+    def add(self, activity: Activity) -> None:
+        number = activity.steps.number
+        self._steps_in_a_column = self._steps_in_a_column or int(np.ptp(number)) // _COLUMNS + 1
+        first_steps, own_ns, _ = medians_by(
+            number - (number - 1) % self._steps_in_a_column, _own_ns(activity)
+        )
+        self._own_ns.setdefault(activity.member, {}).update(zip(first_steps.tolist(), own_ns, strict=True))
+
+    @property
+    def members(self) -> list[Member]:
+        return list(self._own_ns)
+
+    def percent_over_median(self) -> tuple[list[int], Column]:
+        """The first step of each column, and a matrix of members by columns."""
+        steps = sorted({step for own in self._own_ns.values() for step in own})[-4 * _COLUMNS :]
+        own_ns = np.array([[own.get(step, np.nan) for step in steps] for own in self._own_ns.values()])
+        return steps, 100 * (own_ns / np.nanmedian(own_ns, axis=0).clip(min=1) - 1)
+
+
+def _own_ns(activity: Activity) -> Column:
+    steps = activity.steps
+    if isinstance(activity, Traced) and activity.gpu:
+        return activity.gpu.compute_ns
+    if isinstance(activity, Logged):
+        waited_ns = activity.waits.within(steps.start_ns - steps.busy_gap_ns, steps.end_ns)
+        return np.asarray(steps.wall_ns + steps.busy_gap_ns - waited_ns)
+    return steps.cycle_ns

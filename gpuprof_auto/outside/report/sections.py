@@ -1,0 +1,108 @@
+"""The report as tables, which the terminal and the page share."""
+
+from collections.abc import Iterator, Mapping
+
+from gpuprof_auto.outside.finish.manifest import Phase
+from gpuprof_auto.outside.ranks.peers import partition
+from gpuprof_auto.outside.report.build import Report
+from gpuprof_auto.outside.report.stages import Sizes
+from gpuprof_auto.outside.report.work import WHOLE_TRACE, Work
+from gpuprof_auto.outside.tables import Cell, Table
+
+
+def stage_table(report: Report) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            name + " (profiled)" * stage.profiled,
+            stage.steps,
+            stage.p50_ms,
+            stage.p99_ms,
+            stage.tokens_per_s,
+            stage.batch_size and _sizes(stage.batch_size),
+        ]
+        for name, stage in report.stages.items()
+    ]
+    return Table("Stages", ["stage", "steps", "p50 ms", "p99 ms", "tokens/s", "batch"], rows)
+
+
+def host_table(report: Report) -> Table:
+    times = {name: stage.host_ms_per_step for name, stage in report.stages.items()}
+    return _by_stage("Host time, ms a step, without child spans", "span", times)
+
+
+def trace_tables(report: Report) -> Iterator[Table]:
+    gpus = {stage: work.gpu for stage, work in report.work.items() if work.gpu}
+    rows: list[list[Cell]] = [
+        [stage, g.busy_ms, g.idle_ms, g.compute_ms, g.communication_ms, g.exposed_communication_ms]
+        for stage, g in gpus.items()
+    ]
+    yield Table("GPU, ms a step", ["stage", "busy", "idle", "compute", "communication", "exposed"], rows)
+    yield _by_stage("GPU idle, ms a step", "the host was in", {s: g.idle_ms_by_span for s, g in gpus.items()})
+    yield _by_stage("Work by kind, ms a step", "kind", {s: w.ms_by_kind for s, w in report.work.items()})
+    layers = {stage: work.ms_by_layer for stage, work in report.work.items()}
+    yield _by_stage("Layers, ms a step, with all inside each", "layer", layers)
+    yield from (_kernel_table(stage, work) for stage, work in report.work.items())
+
+
+def run_tables(report: Report) -> Iterator[Table]:
+    yield _phase_table(report.phases)
+    yield Table(
+        "The cost of captures, in ms",
+        ["window", "rank", "steps", "pause", "step before", "during", "after"],
+        [
+            [c.window, c.rank, c.steps, c.pause_ms, c.before_ms, c.during_ms, c.after_ms]
+            for c in report.captures
+        ],
+    )
+    yield Table(
+        "Garbage collection in processes without steps",
+        ["process", "pauses", "longest ms", "total ms"],
+        [[p.process, p.count, p.longest_ms, p.total_ms] for p in report.front_end_pauses],
+    )
+
+
+def file_table(report: Report) -> Table:
+    rows: list[list[Cell]] = [
+        [t.file, t.kernels or None, t.gpu_busy_ms or None, t.gpu_span_ms or None, t.collectives or None]
+        for t in report.traces
+    ]
+    return Table("Traces", ["file", "kernels", "GPU busy ms", "GPU span ms", "collectives"], rows)
+
+
+def _sizes(sizes: Sizes) -> str:
+    return str(sizes.p50) + f" ({sizes.least}-{sizes.most})" * (sizes.least < sizes.most)
+
+
+def _by_stage(title: str, noun: str, times: Mapping[str, Mapping[str, float]]) -> Table:
+    """Ordered by the largest share that a row has of any stage."""
+    shares: dict[str, float] = {}
+    for by_name in times.values():
+        total = sum(by_name.values()) or 1
+        shares |= {name: max(ms / total, shares.get(name, 0)) for name, ms in by_name.items()}
+    names = sorted(shares, key=shares.__getitem__, reverse=True)
+    return Table(title, [noun, *times], [[name, *(ms.get(name) for ms in times.values())] for name in names])
+
+
+def _kernel_table(stage: str, work: Work) -> Table:
+    noun, total_ms = "kernel" if work.gpu else "operator", sum(work.ms_by_kind.values()) or 1
+    return Table(
+        f"Top {noun}s, " + ("in the whole trace" if stage == WHOLE_TRACE else f"in a {stage} step"),
+        [noun, "kind", "calls", "ms", "%"],
+        [
+            [k.name, k.kind, k.calls_per_step, k.ms_per_step, 100 * k.ms_per_step / total_ms]
+            for k in work.kernels
+        ],
+    )
+
+
+def _phase_table(phases: list[Phase]) -> Table:
+    def seconds(own: list[Phase]) -> float:
+        return sum(phase.duration_ms or 0 for phase in own) / 1000
+
+    rows: list[list[Cell]] = []
+    for alike in partition(phases, lambda phase: phase.name):
+        slowest = max(partition(alike, lambda phase: phase.rank), key=seconds)
+        taken_gb = -sum(phase.freed_bytes or 0 for phase in slowest) / 1e9
+        name = slowest[0].name + " (never ended)" * any(phase.duration_ms is None for phase in alike)
+        rows.append([name, slowest[0].rank, len(slowest), seconds(slowest), taken_gb or None])
+    return Table("Start-up and memory", ["phase", "slowest rank", "times", "seconds", "GB taken"], rows)

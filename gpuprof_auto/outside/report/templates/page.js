@@ -1,0 +1,19 @@
+document.querySelectorAll(".chart").forEach((element, index) => {
+  const [, data, layout] = charts[index];
+  const common = { margin: { t: 10, r: 10, b: 45, l: 60 }, hoverlabel: { namelength: -1 }, showlegend: true };
+  Plotly.newPlot(element, data, { ...common, ...layout }, { responsive: true, displaylogo: false });
+});
+
+function sortBy(header) {
+  const order = header.ariaSort === "descending" ? 1 : -1;
+  for (const other of header.parentNode.children) other.ariaSort = null;
+  header.ariaSort = order > 0 ? "ascending" : "descending";
+  const body = header.closest("table").tBodies[0];
+  const compare = header.classList.contains("text")
+    ? (a, b) => a.textContent.localeCompare(b.textContent)
+    : (a, b) => a.dataset.value - b.dataset.value;
+  const cell = (row) => row.cells[header.cellIndex];
+  body.append(...[...body.rows].sort((a, b) => order * compare(cell(a), cell(b))));
+}
+
+for (const header of document.querySelectorAll("th")) header.addEventListener("click", () => sortBy(header));

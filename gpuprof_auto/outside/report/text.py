@@ -1,0 +1,52 @@
+"""The report for a terminal."""
+
+import textwrap
+from collections.abc import Iterator
+
+from gpuprof_auto.outside.ranks.verdict import SLOW_RANK
+from gpuprof_auto.outside.report import sections
+from gpuprof_auto.outside.report.build import Report
+from gpuprof_auto.outside.tables import Table
+
+_WIDTH = 100
+_MOST_GROUPS = 12
+_MOST_FRAMES = 5
+
+
+def first_screen(report: Report) -> Iterator[str | Table]:
+    for finding in report.findings:
+        yield _wrap(finding.sentence, "* ")
+        if finding.next_step:
+            yield _wrap(f"Next: {finding.next_step}", "  ")
+    if report.ranks and report.ranks.verdict != SLOW_RANK:
+        yield _wrap(f"Ranks: {' '.join(report.ranks.lines())}", "* ")
+    yield sections.stage_table(report)
+
+
+def whole_text(report: Report) -> Iterator[str | Table]:
+    yield from first_screen(report)
+    yield from _stalls(report)
+    yield sections.host_table(report)
+    yield from sections.trace_tables(report)
+    yield from sections.run_tables(report)
+    yield sections.file_table(report)
+
+
+def _stalls(report: Report) -> Iterator[str]:
+    groups = report.stall_groups
+    yield "\nStalls" * bool(groups)
+    for group in groups[:_MOST_GROUPS]:
+        yield group.describe()
+        yield from (f"    {frame}" for frame in (group.longest.stack or "").splitlines()[:_MOST_FRAMES])
+    yield f"... and {len(groups) - _MOST_GROUPS} more kinds" * (len(groups) > _MOST_GROUPS)
+
+
+def _wrap(text: str, bullet: str) -> str:
+    return textwrap.fill(
+        text,
+        _WIDTH,
+        initial_indent=bullet,
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
