@@ -5,6 +5,7 @@ import click
 from gpuprof_auto.outside.cli.capture import capture
 from gpuprof_auto.outside.cli.common import HELP_FLAGS
 from gpuprof_auto.outside.cli.convert import convert
+from gpuprof_auto.outside.cli.diff import diff
 from gpuprof_auto.outside.cli.doctor import doctor
 from gpuprof_auto.outside.cli.env import env
 from gpuprof_auto.outside.cli.finish import finish
@@ -17,7 +18,7 @@ from gpuprof_auto.outside.cli.stop import stop
 
 
 @click.group(
-    commands=[capture, convert, doctor, env, finish, merge, preflight, ranks, report, status, stop],
+    commands=[capture, convert, diff, doctor, env, finish, merge, preflight, ranks, report, status, stop],
     context_settings=HELP_FLAGS,
 )
 @click.version_option(package_name="gpuprof-auto")

@@ -34,6 +34,16 @@ class Member:
         return self.job, self.rank.dp or 0
 
 
+class Leaders:
+    """The first rank seen of each replica stands for it, since the others run the same batches."""
+
+    def __init__(self) -> None:
+        self._of_replica: dict[tuple[int, int], Member] = {}
+
+    def includes(self, member: Member) -> bool:
+        return self._of_replica.setdefault(member.replica, member) == member
+
+
 @dataclass
 class _Job:
     world_size: int

@@ -20,6 +20,7 @@ from gpuprof_auto.outside.words import in_ms
 
 _PARTS_WITHOUT_STEPS = 6
 _FEWEST_PER_PART = 4  # collectives
+_TOTALS = ("total_wait_ns", "total_compute_ns", "total_uneven_ns")
 
 
 class _Parts(NamedTuple):
@@ -128,18 +129,18 @@ def _between(traces: list[Traced], cuts: Column) -> _Parts:
         return np.array([getattr(t.collectives, column)[own] for t, own in zip(traces, cuts, strict=True)])
 
     is_in_one_piece = ~np.diff(at_cuts("piece")).any(axis=0)
-    totals = map(at_cuts, ("end_ns", "total_wait_ns", "total_compute_ns", "total_uneven_ns"))
+    totals = map(at_cuts, ("end_ns", *_TOTALS))
     amounts = (np.diff(total)[:, is_in_one_piece].astype(float) for total in totals)
     return _Parts._make([*amounts, at_cuts("step")[:, 1:][:, is_in_one_piece].clip(min=0)])
 
 
 def _whole(traces: list[Traced]) -> _Parts:
-    rows = [
-        (c.end_ns[-1] - min(t.steps.start_ns[0], c.end_ns[0]), *(total[-1] for total in totals))
-        for t, c in ((trace, trace.collectives) for trace in traces)
-        for totals in [(c.total_wait_ns, c.total_compute_ns, c.total_uneven_ns)]
-    ]
-    return _Parts._make([*np.array(rows, float).T[:, :, None], np.zeros((len(traces), 1), int)])
+    def at_the_end(column: str) -> Column:
+        return np.array([getattr(trace.collectives, column)[-1:] for trace in traces])
+
+    length_ns = at_the_end("end_ns") - [trace.steps.start_ns[:1] for trace in traces]
+    amounts = (total.astype(float) for total in (length_ns, *map(at_the_end, _TOTALS)))
+    return _Parts._make([*amounts, np.zeros((len(traces), 1), int)])
 
 
 def _where(by_rank: list[tuple[Traced, ...]], index: int, late: Lateness | None) -> str:

@@ -110,12 +110,12 @@ class Jury:
             threshold = runs[0].manifest.recorded_settings().preflight_threshold
             result = read_preflight([process for _, process in workers], threshold)
             for rank in (rank for rank in result.ranks if rank.slow) if result else ():
-                test = min(rank.slow_tests, key=rank.relative_speed.__getitem__)
+                speed, test = min((rank.relative_speed[test], test) for test in rank.slow_tests)
                 yield Opinion(
                     members[rank.rank],
                     PREFLIGHT,
-                    share=1 - rank.relative_speed[test],
+                    share=1 - speed,
                     is_slow=True,
                     cause="host" if test == HOST_TEST or rank.device == "CPU" else "device",
-                    evidence=f"at start-up its {test} test ran at {rank.relative_speed[test]:.2f} of the fastest",
+                    evidence=f"at start-up its {test} test ran at {speed:.2f} of the fastest",
                 )

@@ -98,7 +98,7 @@ def reach_verdict(members: list[Member], hearings: list[Hearing]) -> Verdict:
         )
     if rotating_ns:
         sentences.append(
-            f"The late rank rotates, at a cost of {in_ms(rotating_ns)} a step, so draining one would not help:"
+            f"The late rank rotates, at a cost of {in_ms(rotating_ns)} a step, so draining one cannot help:"
             " look for uneven batches or a busy host."
         )
     return Verdict(
@@ -137,7 +137,7 @@ def _doubts(final: list[Opinion], doubtful: list[Opinion], absent: list[int]) ->
     reasons = [*dict.fromkeys(opinion.doubt for opinion in doubtful if opinion.doubt)]
     reasons += [f"there is nothing of rank {as_ranges(absent)}"] * bool(absent)
     first = final[0]
-    suspect = f"The first suspect is {first.member.name}: it waits {first.share:.0%} of the time less than its peers."
+    suspect = f"The first suspect is {first.member.name}, which lags its peers by {first.share:.0%}."
     return [f"Not enough evidence: {'; '.join(reasons)}.", *[suspect] * (first.share > 0.05)]
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from gpuprof_auto.outside.evidence.activity import Activity, Logged, Traced
-from gpuprof_auto.outside.evidence.members import Member
+from gpuprof_auto.outside.evidence.members import Leaders, Member
 from gpuprof_auto.outside.evidence.sources import Sources, TraceFile
 from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.finish.manifest import Phase
@@ -50,7 +50,7 @@ class _Builder:
         self._sources, self._jury, self._series = sources, Jury(sources), Series()
         self._stalled: list[Stalled] = []
         self._logged: set[Member] = set()
-        self._leader_of: dict[tuple[int, int], Member] = {}
+        self._leaders = Leaders()
         self._captures = [
             (run.directory.path, capture)
             for run in sources.runs
@@ -105,7 +105,7 @@ class _Builder:
     def _add_steps(self, activity: Activity, logged: Logged) -> None:
         self._stalled += detect_stalls(logged)
         self._series.heat.add(activity)
-        if self._leader_of.setdefault(activity.member.replica, activity.member) == activity.member:
+        if self._leaders.includes(activity.member):
             self._series.leaders.append(activity)
 
     def _notes(self, logs: list[Logged]) -> list[str]:

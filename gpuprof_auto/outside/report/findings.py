@@ -91,7 +91,7 @@ def _host_bound(decodes: Steps | None, stage: Stage | None, work: Mapping[str, W
         subject, unit = ("Decode", "a step") if name == "decode" else ("The traced program", "the trace")
         yield Finding(
             "host_bound",
-            f"{subject} is host-bound while it is profiled: the GPU is idle for {gpu.idle_share:.0%} of {unit}."
+            f"{subject} is host-bound while profiled: the GPU is idle for {gpu.idle_share:.0%} of {unit}."
             + _owner(on_host),
             f"{advice}. A profiler slows the host: gpuprof-run --light does so less.",
         )
@@ -131,7 +131,7 @@ def _exposed_communication(work: Mapping[str, Work]) -> Iterator[Finding]:
                 "exposed_communication",
                 f"Communication with no compute beside it takes {share:.0%} of {unit},"
                 f" {in_ms(gpu.exposed_communication_ms * 1e6)}.",
-                "It includes waiting for late ranks, so try gpuprof ranks; then overlap it, or use fewer ranks.",
+                "It includes waiting for late ranks: try gpuprof ranks. Then overlap it, or use fewer ranks.",
             )
 
 

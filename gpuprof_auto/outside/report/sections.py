@@ -18,7 +18,7 @@ def stage_table(report: Report) -> Table:
             stage.p50_ms,
             stage.p99_ms,
             stage.tokens_per_s,
-            stage.batch_size and _sizes(stage.batch_size),
+            _sizes(stage.batch_size) if stage.batch_size else None,
         ]
         for name, stage in report.stages.items()
     ]

@@ -1,0 +1,50 @@
+"""gpuprof diff"""
+
+import re
+from pathlib import Path
+
+import click
+
+from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.cli.common import ANY_PATH, JSON_FLAG, Command, long_work, print_json, show, warn_of
+
+_MOST_ROWS = 10
+
+
+@click.command(cls=Command)
+@click.argument("old", type=ANY_PATH)
+@click.argument("new", type=ANY_PATH)
+@click.option(
+    "--fail-above", metavar="3%", help="Exit with 1 if a stage is slower by more than this and the noise."
+)
+@JSON_FLAG
+def diff(old: Path, new: Path, fail_above: str | None, as_json: bool) -> None:
+    """Say what changed between two runs, at the same stage, batch size and context.
+
+    \b
+        gpuprof diff runs/before runs/after --fail-above 3%
+
+    Each is a run directory, a folder of traces, or a trace. It exits with 3 if their loads do not overlap.
+    """
+    limit = None if fail_above is None else _parse_share(fail_above)
+    with long_work():
+        from gpuprof_auto.outside.diff.compare import compare
+        from gpuprof_auto.outside.diff.text import diff_text
+        from gpuprof_auto.outside.evidence.sources import Sources
+
+        result = compare(before := Sources([old]), after := Sources([new]))
+    warn_of(before.problems + after.problems)
+    if as_json:
+        print_json(result)
+    else:
+        show(diff_text(result), _MOST_ROWS)
+    raise SystemExit(3 if not result.stages else int(limit is not None and result.is_slower_by(limit)))
+
+
+def _parse_share(text: str) -> float:
+    found = re.fullmatch(r"\s*\+?(\d+\.?\d*|\.\d+)\s*(%?)\s*", text)
+    if not found:
+        raise InputError(f"--fail-above {text!r}: expected a percentage, such as 3% or 2.5%")
+    if 0 < (percent := float(found[1])) < 1 and not found[2]:
+        raise InputError(f"--fail-above {text!r} is ambiguous: write {percent:g}% or {100 * percent:g}%")
+    return percent / 100

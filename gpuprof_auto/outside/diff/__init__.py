@@ -1,0 +1,1 @@
+"""gpuprof diff: what changed between two runs, at matched load."""

@@ -1,0 +1,164 @@
+"""The comparison: its verdict, and the spans and kernels that account for a change."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from gpuprof_auto.outside.diff.matching import FEWEST_MATCHED, Match, Side, match
+from gpuprof_auto.outside.diff.setups import Difference, compare_setups
+from gpuprof_auto.outside.evidence.activity import Activity, Traced
+from gpuprof_auto.outside.evidence.members import Leaders
+from gpuprof_auto.outside.evidence.sources import Sources
+from gpuprof_auto.outside.evidence.steps import Breakdown, Steps, mean_per_step
+from gpuprof_auto.outside.traces.columns import Column
+from gpuprof_auto.outside.words import as_ms
+from gpuprof_auto.settings.windows import STAGES
+
+SLOWER, FASTER, UNCHANGED, NOT_COMPARABLE = "slower", "faster", "unchanged", "not_enough_evidence"
+
+_MOST_PARTS = 20
+_LEAST_PART = 0.002  # of the total
+
+_Activity = TypeVar("_Activity", bound=Activity)
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    old_ms: float
+    new_ms: float
+    change_ms: float
+
+
+@dataclass(frozen=True)
+class StageChange:
+    verdict: str
+    matched_steps: int
+    old_ms: float
+    new_ms: float
+    change: float  # these two are shares of the old time
+    noise: float
+    spans: list[Part]
+    kernels: list[Part]
+
+
+@dataclass(frozen=True)
+class Diff:
+    verdict: str
+    source: str
+    stages: dict[str, StageChange]
+    not_compared: list[str]
+    whole_trace_kernels: list[Part]  # where no steps are marked
+    differences: list[Difference]
+    schema: int = 1
+
+    def is_slower_by(self, share: float) -> bool:
+        return any(stage.verdict == SLOWER and stage.change > share for stage in self.stages.values())
+
+
+class _Evidence:
+    def __init__(self, sources: Sources) -> None:
+        self.logs = _of_leaders(sources.logs())
+        self.traces = [traced for _, processes in sources.traces() for traced in processes]
+        self.stepped = [traced for traced in self.traces if traced.has_steps]
+        self.has_log = any(log.steps.is_undisturbed.any() for log in self.logs)
+
+    def timed(self, by_logs: bool) -> Sequence[Activity]:
+        return self.logs if by_logs else _of_leaders(sorted(self.stepped, key=lambda t: t.member.order))
+
+
+def compare(old_sources: Sources, new_sources: Sources) -> Diff:
+    old, new = _Evidence(old_sources), _Evidence(new_sources)
+    by_logs = old.has_log and new.has_log  # a profiled step is never compared with an unprofiled one
+    timed = old.timed(by_logs), new.timed(by_logs)
+    stages, not_compared = {}, []
+    for code, name in enumerate(STAGES) if all(timed) else ():
+        sides = Side(timed[0], code), Side(timed[1], code)
+        if (found := match(*sides)) and found.steps >= FEWEST_MATCHED:
+            stages[name] = _change(found, *timed, _kernels(old.stepped, new.stepped, code))
+        elif sides[0].steps or sides[1].steps:
+            not_compared.append(f"{name}: {_why_not(found, sides[0].steps, sides[1].steps)}")
+    if not all(timed):
+        lacking = " and ".join(name for name, own in zip(("OLD", "NEW"), timed, strict=True) if not own)
+        not_compared.append(f"no trace of {lacking} marks steps, and not both have a step log")
+    verdicts = {stage.verdict for stage in stages.values()}
+    return Diff(
+        verdict=next((v for v in (SLOWER, FASTER, UNCHANGED) if v in verdicts), NOT_COMPARABLE),
+        source="step logs" if by_logs else "traces",
+        stages=stages,
+        not_compared=not_compared,
+        whole_trace_kernels=[] if old.stepped or new.stepped else _whole_traces(old.traces, new.traces),
+        differences=compare_setups(old_sources, new_sources),
+    )
+
+
+def _of_leaders(activities: Iterable[_Activity]) -> list[_Activity]:
+    leaders = Leaders()
+    return [activity for activity in activities if leaders.includes(activity.member)]
+
+
+def _change(
+    found: Match, old: Sequence[Activity], new: Sequence[Activity], kernels: list[Part]
+) -> StageChange:
+    change = found.new_ns / max(found.old_ns, 1) - 1
+    return StageChange(
+        verdict=SLOWER if change > found.noise else FASTER if change < -found.noise else UNCHANGED,
+        matched_steps=found.steps,
+        old_ms=as_ms(found.old_ns),
+        new_ms=as_ms(found.new_ns),
+        change=round(change, 5),
+        noise=round(found.noise, 5),
+        spans=_parts([a.spans for a in old], found.old_weights, [a.spans for a in new], found.new_weights),
+        kernels=kernels,
+    )
+
+
+def _kernels(old: list[Traced], new: list[Traced], stage: int) -> list[Part]:
+    if not old or not new or (found := match(Side(old, stage), Side(new, stage))) is None:
+        return []
+    return _parts([t.work for t in old], found.old_weights, [t.work for t in new], found.new_weights)
+
+
+def _whole_traces(old: list[Traced], new: list[Traced]) -> list[Part]:
+    def evenly(traces: list[Traced]) -> tuple[list[Breakdown], list[Column]]:
+        return [trace.work for trace in traces], [np.ones(len(trace.steps)) for trace in traces]
+
+    return _parts(*evenly(old), *evenly(new)) if old and new else []
+
+
+def _parts(
+    old: list[Breakdown], old_weights: list[Column], new: list[Breakdown], new_weights: list[Column]
+) -> list[Part]:
+    """The largest change first."""
+    before = mean_per_step(list(zip(old, old_weights, strict=True)))
+    after = mean_per_step(list(zip(new, new_weights, strict=True)))
+    changes = {name: after.get(name, 0) - before.get(name, 0) for name in before | after}
+    least_ns = _LEAST_PART * sum(before.values())
+    names = sorted(
+        (name for name in changes if abs(changes[name]) > least_ns), key=lambda n: -abs(changes[n])
+    )
+    return [
+        Part(name, as_ms(before.get(name, 0)), as_ms(after.get(name, 0)), as_ms(changes[name]))
+        for name in names[:_MOST_PARTS]
+    ]
+
+
+def _why_not(found: Match | None, old: Steps, new: Steps) -> str:
+    overlap = (
+        f"only {found.steps} of the {FEWEST_MATCHED} steps needed match"
+        if found
+        else "the loads do not overlap"
+    )
+    return f"{overlap}; OLD has {_loads(old)}, NEW has {_loads(new)}"
+
+
+def _loads(steps: Steps) -> str:
+    sizes = {"batch": steps.batch_size, "tokens": steps.tokens, "context": steps.context}
+    ranges = [
+        f"{noun} {known.min()}" + f"-{known.max()}" * bool(np.ptp(known))
+        for noun, size in sizes.items()
+        if len(known := size[size >= 0])
+    ]
+    return f"{len(steps)} steps" + f" ({', '.join(ranges)})" * bool(ranges)
