@@ -136,7 +136,7 @@ OPTIONS = (
     Option("step_log_bytes", "GPUPROF_STEP_LOG_SIZE", _parse_log_size, ("--step-log-size",), "SIZE",
            "The size of each process's step log. Default: 64MiB."),
     Option("preflight", "GPUPROF_PREFLIGHT", values.parse_bool, ("--preflight",),
-           help="Benchmark every rank once, before its model loads.", sglang_variable="SGLANG_DETECT_SLOW_RANK"),
+           help="Benchmark every rank once, at start-up.", sglang_variable="SGLANG_DETECT_SLOW_RANK"),
     Option("preflight_threshold", "GPUPROF_PREFLIGHT_THRESHOLD", _parse_share, ("--preflight-threshold",),
            "SHARE", "A rank under this share of the fastest's speed is slow. Default: 0.9."),
     Option("max_disk_bytes", "GPUPROF_MAX_DISK", values.parse_size, ("--max-disk",), "SIZE",

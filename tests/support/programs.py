@@ -88,8 +88,11 @@ class RunFolder:
             "gpuprof", command, self.directory, *arguments, expect=expect
         )
 
+    def json(self, command, *arguments, expect=0):
+        return json.loads(self.gpuprof(command, *arguments, "--json", expect=expect).stdout)
+
     def status(self):
-        return json.loads(self.gpuprof("status", "--json").stdout)["ranks"]
+        return self.json("status")["ranks"]
 
     def captured(self):
         """Each capture's status and step numbers."""

@@ -42,3 +42,29 @@ GPU_LOOP = """
             result = step(torch.ones(2, length, dtype=torch.long))
         return result.sum().item()
 """
+
+# Ranks on gloo, forked so that torch is imported once. The arguments: ranks, steps, the late rank, its delay.
+GLOO_RANKS = """
+    import os, random, sys, time
+    import torch, torch.distributed as dist
+
+    ranks, steps, late_rank, delay_ms = map(float, sys.argv[1:5])
+
+    def schedule(rank):
+        time.sleep(0.001 + delay_ms / 1000 * (rank == late_rank))
+
+    def step(input_ids):
+        for _ in range(2):
+            time.sleep(0.008 * random.gauss(1, 0.02))
+            dist.all_reduce(torch.ones(64, 64) @ torch.ones(64, 64))
+
+    def work(rank):
+        dist.init_process_group("gloo", f"file://{os.environ['GPUPROF_DIR']}/store", rank=rank, world_size=int(ranks))
+        for _ in range(int(steps)):
+            schedule(rank)
+            step(torch.ones(4, 1))
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.multiprocessing.start_processes(work, nprocs=int(ranks), start_method="fork")
+"""
+GLOO_OPTIONS = "--step-function __main__:step=decode --span __main__:schedule"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gpuprof_auto.outside.diff.compare import NOT_COMPARABLE, UNCHANGED, Diff, Part, StageChange
+from gpuprof_auto.outside.report.work import one_step_of
 from gpuprof_auto.outside.tables import Table
 from gpuprof_auto.outside.words import in_ms
 
@@ -13,8 +14,8 @@ def diff_text(diff: Diff) -> Iterator[str | Table]:
     yield from (f"{opening}: {reason}." for reason in diff.not_compared)
     for name, stage in diff.stages.items():
         if stage.verdict != UNCHANGED:
-            yield _table(f"Host time in a {name} step, ms", "span", stage.spans)
-            yield _table(f"Kernels or operators in a {name} step, ms", "name", stage.kernels)
+            yield _table(f"Host time in {one_step_of(name)}, ms", "span", stage.spans)
+            yield _table(f"Kernels or operators in {one_step_of(name)}, ms", "name", stage.kernels)
     yield _table(
         "Kernels or operators in a whole trace, at unknown load, ms", "name", diff.whole_trace_kernels
     )

@@ -16,6 +16,11 @@ ABOUT_THE_STEP_BEFORE = ("scheduler.process_batch_result", "scheduler.update_fro
 Measure = Callable[[Column, Column], Column]  # of intervals, by their starts and ends
 
 
+def place_of(span: str) -> str:
+    """For a sentence."""
+    return {IN_STEP: "in the step itself", BETWEEN_STEPS: "between steps"}.get(span, f"in {span}")
+
+
 class Intervals(NamedTuple):
     name: Column
     start_ns: Column

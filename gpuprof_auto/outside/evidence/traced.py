@@ -1,5 +1,6 @@
 """One process of a trace as evidence."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -18,6 +19,7 @@ from gpuprof_auto.outside.traces.model import ANNOTATION, DRIVER, OPERATOR, RUNT
 
 _PIECE = "Trace"  # the category of the slice that torch draws over all that it recorded
 _YEAR_2001_NS = 10**18  # an earlier time counts from boot
+_SERIAL_NUMBERS = re.compile(r", (seq|op_id|sizes) = .*")  # that torch's emit_nvtx adds to each name
 
 
 def read_traced(
@@ -87,7 +89,9 @@ class _Reader:
         start_ns, stage = self._piece_start_ns, stage_of_capture(self._capture)
         unknown = np.full(len(start_ns), UNKNOWN)
         end_ns = np.r_[start_ns[1:], self._last_ns]
-        return Labelled(start_ns, end_ns, unknown, np.full(len(start_ns), stage), unknown, unknown, unknown)
+        on_host = self._on_host(ANNOTATION, OPERATOR, RUNTIME, DRIVER)
+        busiest = np.full(len(start_ns), np.bincount(on_host.track, minlength=1).argmax())
+        return Labelled(start_ns, end_ns, busiest, np.full(len(start_ns), stage), unknown, unknown, unknown)
 
     def _steps(self, numbers: list[int], busy_ns: Column) -> Steps:
         start_ns, end_ns, _, stage, batch_size, tokens, context = self._labelled
@@ -145,7 +149,8 @@ class _Reader:
         columns = (
             np.concatenate([getattr(p, c) for p in parts]) for c in ("name", "start_ns", "end_ns", "track")
         )
-        return SpansOfSteps(self._names, Intervals(*columns), steps, self._labelled.track)
+        names = [_SERIAL_NUMBERS.sub("", name) for name in self._names]
+        return SpansOfSteps(names, Intervals(*columns), steps, self._labelled.track)
 
     def _kernels(self) -> Breakdown:
         return Breakdown.of(self._names, self._work.name, self._step_of_work, self._work.duration_ns)

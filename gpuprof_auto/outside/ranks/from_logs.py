@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Logged
 from gpuprof_auto.outside.evidence.members import Member
-from gpuprof_auto.outside.evidence.spans import FORWARD
+from gpuprof_auto.outside.evidence.spans import FORWARD, place_of
 from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.ranks.lateness import HOST_THRESHOLD, judge_group, over_peers
 from gpuprof_auto.outside.ranks.opinions import LOGS, Hearing, largest_excess, more_load, not_slow, slow
@@ -147,7 +147,7 @@ def _where(logs: list[RankLog], index: int, excess_ns: float, is_blind: bool) ->
     span, span_ns = largest_excess(spans, index)
     if pause_ns > excess_ns / 2:
         return f"it spends {in_ms(pause_ns)} more on {pause}"
-    return f"it spends {in_ms(span_ns)} more in {span}" if span_ns > excess_ns / 4 else ""
+    return f"it spends {in_ms(span_ns)} more {place_of(span)}" if span_ns > excess_ns / 4 else ""
 
 
 def _mostly(is_so: Column) -> bool:

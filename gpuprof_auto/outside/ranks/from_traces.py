@@ -10,6 +10,7 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Traced
 from gpuprof_auto.outside.evidence.kinds import waits_for_gpu
+from gpuprof_auto.outside.evidence.spans import place_of
 from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.merge.clocks import best_slip
 from gpuprof_auto.outside.ranks import lateness
@@ -151,4 +152,6 @@ def _where(by_rank: list[tuple[Traced, ...]], index: int, late: Lateness | None)
         return {name: ns for name, ns in totals.items() if not waits_for_gpu(name)}
 
     span, more_ns = largest_excess(list(map(span_ns, by_rank)), index)
-    return f"it spends {in_ms(more_ns)} more in {span}" if late and more_ns > late.excess_ns / 4 else ""
+    return (
+        f"it spends {in_ms(more_ns)} more {place_of(span)}" if late and more_ns > late.excess_ns / 4 else ""
+    )

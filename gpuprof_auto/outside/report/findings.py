@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuprof_auto.outside.evidence.kinds import waits_for_gpu
-from gpuprof_auto.outside.evidence.spans import FORWARD, IN_STEP
+from gpuprof_auto.outside.evidence.spans import FORWARD, IN_STEP, place_of
 from gpuprof_auto.outside.evidence.steps import DECODE, Steps
 from gpuprof_auto.outside.ranks.verdict import SLOW_RANK, Verdict
 from gpuprof_auto.outside.report.costs import FrontEndPauses
 from gpuprof_auto.outside.report.stages import Stage
 from gpuprof_auto.outside.report.stalls import StallGroup
-from gpuprof_auto.outside.report.work import WHOLE_TRACE, Work
+from gpuprof_auto.outside.report.work import Gpu, Work, one_step_of
 from gpuprof_auto.outside.words import counted, in_ms
 
 _HOST_BOUND_SHARE = 0.2
@@ -52,7 +52,7 @@ def find(
     decodes = steps[(steps.stage == DECODE) & steps.is_undisturbed] if steps else None
     findings = [
         *_slow_rank(verdict),
-        *_host_bound(decodes, stages.get("decode"), work),
+        *(list(_host_bound(decodes, stages.get("decode"), work)) or _idle_while_profiled(work, decodes)),
         *_out_of_graphs(decodes),
         *_exposed_communication(work),
         *_stalls(stalls, sum(stage.total_ms for stage in stages.values())),
@@ -67,41 +67,55 @@ def _slow_rank(verdict: Verdict | None) -> Iterator[Finding]:
 
 
 def _host_bound(decodes: Steps | None, stage: Stage | None, work: Mapping[str, Work]) -> Iterator[Finding]:
-    name = next((name for name in ("decode", WHOLE_TRACE) if name in work and work[name].gpu), None)
-    gpu = work[name].gpu if name else None
-    on_host = {s: ms for s, ms in gpu.idle_ms_by_span.items() if not waits_for_gpu(s)} if gpu else {}
-    uses_graphs = bool(decodes and decodes.graph_replays.any())
-    advice = "Shorten that code, or overlap it with the GPU" + ", or turn CUDA graphs on" * (not uses_graphs)
-    if decodes and stage and not stage.profiled and len(decodes) >= _FEWEST_STEPS:
-        has_gpu = np.median(decodes.device_ns) > 0
-        timed = decodes[decodes.device_ns > 0] if has_gpu else decodes
-        idle_ns = timed.cycle_ns - (timed.device_ns if has_gpu else timed.wall_ns)
-        share = np.median(idle_ns / timed.cycle_ns.clip(min=1))
-        if share >= _HOST_BOUND_SHARE and np.median(idle_ns) >= _LEAST_HOST_NS:
-            around = {s: ms for s, ms in stage.host_ms_per_step.items() if s not in (IN_STEP, *FORWARD)}
-            what = "the GPU is idle" if has_gpu else "the model is not running"
-            yield Finding(
-                "host_bound",
-                f"Decode is host-bound: {what} for {share:.0%} of a step, {in_ms(np.median(idle_ns))}."
-                + _owner(on_host or around),
-                f"{advice if has_gpu else 'Shorten that code'}. To see inside it: {_CAPTURE}",
-            )
-            return
-    if gpu and gpu.idle_share >= _HOST_BOUND_SHARE and 2 * sum(on_host.values()) >= gpu.idle_ms:
-        subject, unit = ("Decode", "a step") if name == "decode" else ("The traced program", "the trace")
+    if not decodes or not stage or stage.profiled or len(decodes) < _FEWEST_STEPS:
+        return
+    has_gpu = bool(np.median(decodes.device_ns) > 0)
+    timed = decodes[decodes.device_ns > 0] if has_gpu else decodes
+    idle_ns = timed.cycle_ns - (timed.device_ns if has_gpu else timed.wall_ns)
+    share = np.median(idle_ns / timed.cycle_ns.clip(min=1))
+    if share >= _HOST_BOUND_SHARE and np.median(idle_ns) >= _LEAST_HOST_NS:
+        gpu = work["decode"].gpu if "decode" in work else None
+        around = {s: ms for s, ms in stage.host_ms_per_step.items() if s not in (IN_STEP, *FORWARD)}
+        what = "the GPU is idle" if has_gpu else "the model is not running"
         yield Finding(
             "host_bound",
-            f"{subject} is host-bound while profiled: the GPU is idle for {gpu.idle_share:.0%} of {unit}."
-            + _owner(on_host),
-            f"{advice}. A profiler slows the host: gpuprof-run --light does so less.",
+            f"Decode is host-bound: {what} for {share:.0%} of a step, {in_ms(np.median(idle_ns))}."
+            + _owner(_idle_for_the_host(gpu) if gpu else around),
+            f"{_shorten(decodes) if has_gpu else 'Shorten that code'}. To see inside it: {_CAPTURE}",
         )
+
+
+def _idle_while_profiled(work: Mapping[str, Work], decodes: Steps | None) -> Iterator[Finding]:
+    stage = "decode" if "decode" in work else next(iter(work), "")
+    gpu = work[stage].gpu if work else None
+    if not gpu or gpu.idle_share < _HOST_BOUND_SHARE:
+        return
+    idle = f"the GPU is idle for {gpu.idle_share:.0%} of {one_step_of(stage)}"
+    if 2 * sum((on_host := _idle_for_the_host(gpu)).values()) >= gpu.idle_ms:
+        advice = f"{_shorten(decodes)}. A profiler slows the host; gpuprof-run --light does so less."
+        yield Finding("host_bound", f"Host-bound while profiled: {idle}.{_owner(on_host)}", advice)
+    else:
+        yield Finding(
+            "gpu_idle",
+            f"By the trace, {idle}, yet the host was waiting for it.{_owner(gpu.idle_ms_by_span)}",
+            "It may have run work from before the trace began, or another process's: capture more steps.",
+        )
+
+
+def _idle_for_the_host(gpu: Gpu) -> dict[str, float]:
+    return {span: ms for span, ms in gpu.idle_ms_by_span.items() if not waits_for_gpu(span)}
+
+
+def _shorten(decodes: Steps | None) -> str:
+    uses_graphs = bool(decodes and decodes.graph_replays.any())
+    return "Shorten that code, or overlap it with the GPU" + ", or turn CUDA graphs on" * (not uses_graphs)
 
 
 def _owner(ms_by_span: Mapping[str, float]) -> str:
     if not ms_by_span:
         return ""
     span = max(ms_by_span, key=ms_by_span.__getitem__)
-    return f" The largest part, {in_ms(ms_by_span[span] * 1e6)}, is {span}."
+    return f" The largest part, {in_ms(ms_by_span[span] * 1e6)}, is {place_of(span)}."
 
 
 def _out_of_graphs(decodes: Steps | None) -> Iterator[Finding]:
@@ -126,10 +140,9 @@ def _exposed_communication(work: Mapping[str, Work]) -> Iterator[Finding]:
     for stage, gpu in ((stage, one.gpu) for stage, one in work.items() if one.gpu):
         share = gpu.exposed_communication_ms / max(gpu.busy_ms + gpu.idle_ms, 1e-9)
         if share >= _EXPOSED_SHARE:
-            unit = "the trace" if stage == WHOLE_TRACE else f"a {stage} step"
             yield Finding(
                 "exposed_communication",
-                f"Communication with no compute beside it takes {share:.0%} of {unit},"
+                f"Communication with no compute beside it takes {share:.0%} of {one_step_of(stage)},"
                 f" {in_ms(gpu.exposed_communication_ms * 1e6)}.",
                 "It includes waiting for late ranks: try gpuprof ranks. Then overlap it, or use fewer ranks.",
             )
@@ -180,8 +193,11 @@ def _nothing_found(
             "There are no steps, kernels or operators to report on.",
             "Send the program some work, or name its step with --step-function MODULE:NAME.",
         )
-    basis = counted(sum(stage.steps for stage in stages.values()), "step") if stages else "the traces"
+    steps = sum(stage.steps for stage in stages.values())
+    if steps < _FEWEST_STEPS:
+        basis = f"{counted(steps, 'step')}, too few to judge" if steps else "the traces, which mark no steps"
+        return Finding("no_evidence", f"Nothing stands out in {basis}.", "Run more steps under gpuprof-run.")
     lost_ms = sum(g.lost_ms for g in stalls if g.cause != "capture" and g.longest.waited_for is None)
     stalled = f" Short stalls cost {in_ms(lost_ms * 1e6)} in all." * bool(lost_ms)
     next_step = None if work else f"To see the kernels as well: {_CAPTURE}"
-    return Finding("healthy", f"Healthy: nothing stands out in {basis}.{stalled}", next_step)
+    return Finding("healthy", f"Healthy: nothing stands out in {steps:,} steps.{stalled}", next_step)

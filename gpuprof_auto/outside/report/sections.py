@@ -6,7 +6,7 @@ from gpuprof_auto.outside.finish.manifest import Phase
 from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.report.build import Report
 from gpuprof_auto.outside.report.stages import Sizes
-from gpuprof_auto.outside.report.work import WHOLE_TRACE, Work
+from gpuprof_auto.outside.report.work import Work, one_step_of
 from gpuprof_auto.outside.tables import Cell, Table
 
 
@@ -86,7 +86,7 @@ def _by_stage(title: str, noun: str, times: Mapping[str, Mapping[str, float]]) -
 def _kernel_table(stage: str, work: Work) -> Table:
     noun, total_ms = "kernel" if work.gpu else "operator", sum(work.ms_by_kind.values()) or 1
     return Table(
-        f"Top {noun}s, " + ("in the whole trace" if stage == WHOLE_TRACE else f"in a {stage} step"),
+        f"Top {noun}s in {one_step_of(stage)}",
         [noun, "kind", "calls", "ms", "%"],
         [
             [k.name, k.kind, k.calls_per_step, k.ms_per_step, 100 * k.ms_per_step / total_ms]

@@ -5,6 +5,7 @@ from datetime import datetime
 
 import numpy as np
 
+from gpuprof_auto.outside.evidence.spans import place_of
 from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.report.detect import Stalled
 from gpuprof_auto.outside.tables import format_cell
@@ -90,7 +91,7 @@ def _detail(stalled: Stalled) -> str:
     if stalled.waited_for:
         return f"waited for {stalled.waited_for.name}"
     _, detail, span = stalled.reason
-    return detail if span is None else f"{detail} {span}" if span.startswith("(") else f"{detail}, in {span}"
+    return detail if span is None else f"{detail}, {place_of(span)}"
 
 
 def _stall(stalled: Stalled, index: int) -> Stall:

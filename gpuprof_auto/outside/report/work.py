@@ -45,6 +45,10 @@ class Work:
     kernels: list[Kernel]  # without a GPU, operators
 
 
+def one_step_of(stage: str) -> str:
+    return {WHOLE_TRACE: "the whole trace", "other": "a step"}.get(stage, f"a {stage} step")
+
+
 def describe_work(traces: Sequence[Traced]) -> dict[str, Work]:
     chosen = {
         stage: [(trace, trace.steps.stage == code) for trace in traces if trace.has_steps]

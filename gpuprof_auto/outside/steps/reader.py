@@ -12,7 +12,7 @@ from gpuprof_auto.rundir.step_log import SPAN_FIELDS, STACK_FIELDS, STEP_FIELDS,
 from gpuprof_auto.settings.windows import STAGES
 
 _LATEST_NS = 2**61
-_SPAN, _STEP, _STACK = (
+SPAN_RECORD, STEP_RECORD, STACK_RECORD = (
     np.dtype([(name, f"S{code[:-1]}" if code.endswith("s") else f"<{code}") for name, code in fields.items()])
     for fields in (SPAN_FIELDS, STEP_FIELDS, STACK_FIELDS)
 )
@@ -47,11 +47,11 @@ def read_step_log(path: Path) -> StepLog:
         found = np.frombuffer(part, kind, len(part) // kind.itemsize)
         start_ns = found["start_ns"]
         is_whole = (start_ns > 0) & (start_ns < _LATEST_NS)
-        if kind != _STACK:
+        if kind != STACK_RECORD:
             is_whole &= (found["end_ns"] == 0) | (
                 (found["end_ns"] >= start_ns) & (found["end_ns"] < _LATEST_NS)
             )
-        if kind == _STEP:
+        if kind == STEP_RECORD:
             is_whole &= found["stage"] < len(STAGES)
         rows = np.flatnonzero(is_whole)
         return found.take(rows[np.argsort(start_ns[rows], kind="stable")])
@@ -62,8 +62,10 @@ def read_step_log(path: Path) -> StepLog:
         .decode(errors="replace")
         .split("\n")[:-1]
     )
-    spans = (records(region, _SPAN) for region in (header.spans, header.idle_spans, header.pauses))
-    return StepLog(header, names, records(header.steps, _STEP), *spans, records(header.stacks, _STACK))  # type: ignore[call-arg]
+    spans = (records(region, SPAN_RECORD) for region in (header.spans, header.idle_spans, header.pauses))
+    return StepLog(
+        header, names, records(header.steps, STEP_RECORD), *spans, records(header.stacks, STACK_RECORD)
+    )  # type: ignore[call-arg]
 
 
 def trim(path: Path, log: StepLog) -> None:

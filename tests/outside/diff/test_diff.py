@@ -1,0 +1,97 @@
+"""gpuprof diff"""
+
+import numpy as np
+import pytest
+
+from tests.support import simulated_traces
+from tests.support.programs import RunFolder
+from tests.support.simulated_logs import SCHEDULE, Log, jittered
+from tests.support.simulated_traces import LAYERS
+
+LOOP = """
+    import sys, time
+
+    def sample():
+        time.sleep(0.002 + 0.03 * ("--slow" in sys.argv))
+
+    def step():
+        time.sleep(0.01)
+        sample()
+
+    for _ in range(60):
+        step()
+"""
+
+
+def write_run(path, seed, batches=(1, 16), schedule=1.0, spread=0.02, steps=400):
+    batch = np.random.default_rng(seed).integers(*batches, steps)
+    forward = jittered(5 + 0.5 * batch, steps, seed, spread)
+    return RunFolder(Log(forward, schedule, columns={"batch_size": batch}).write(path))
+
+
+def test_real_runs_show_the_span_and_the_flag_that_changed(project):
+    project.write("main.py", LOOP)
+    options = "--step-function __main__:step=decode --span __main__:sample"
+    old, new = (
+        project.profile(options, "python", "main.py", *flags) for flags in (["--a=1"], ["--slow", "--a", 1])
+    )
+    diff = old.json("diff", new.directory, "--fail-above", "3%", expect=1)
+    assert diff["stages"]["decode"]["spans"][0]["name"] == "sample"
+    assert diff["differences"] == [{"name": "--slow", "old": None, "new": "(given)"}]
+    assert "faster" in new.gpuprof("diff", old.directory, "--fail-above=3%").stdout
+
+
+@pytest.mark.parametrize(("limit", "status"), [([], 0), (["--fail-above=3%"], 1), (["--fail-above= 8 "], 0)])
+def test_five_percent_fails_only_above_the_limit(limit, status, tmp_path):
+    old, new = write_run(tmp_path / "old", 1), write_run(tmp_path / "new", 2, schedule=1.5)
+    decode = old.json("diff", new.directory, *limit, expect=status)["stages"]["decode"]
+    assert (decode["verdict"], decode["change"]) == ("slower", pytest.approx(0.05, abs=0.005))
+    assert (decode["spans"][0]["name"], decode["spans"][0]["change_ms"]) == (
+        SCHEDULE,
+        pytest.approx(0.5, abs=0.01),
+    )
+
+
+def test_a_heavier_load_is_no_regression(tmp_path):
+    old, new = write_run(tmp_path / "old", 1), write_run(tmp_path / "new", 2, batches=(10, 40))
+    assert old.json("diff", new.directory, "--fail-above=1%")["verdict"] == "unchanged"
+
+
+def test_a_change_within_the_noise_does_not_fail(tmp_path):
+    old = write_run(tmp_path / "old", 1, (8, 9), spread=0.3, steps=40)
+    new = write_run(tmp_path / "new", 1, (8, 9), schedule=1.5, spread=0.3, steps=40)
+    decode = old.json("diff", new.directory, "--fail-above=3%")["stages"]["decode"]
+    assert 0.03 < decode["change"] < decode["noise"]
+
+
+def test_loads_that_do_not_overlap(tmp_path):
+    old, new = write_run(tmp_path / "old", 1, (1, 5)), write_run(tmp_path / "new", 2, (32, 33))
+    reason = old.gpuprof("diff", new.directory, expect=3).stdout
+    assert "do not overlap" in reason and "batch 1-4" in reason and "batch 32," in reason
+
+
+def test_traces_name_the_kernel(tmp_path):
+    for seed, (name, factor) in enumerate({"old": 1, "new": 1.5}.items()):
+        simulated_traces.write_ranks(
+            tmp_path / name,
+            LAYERS,
+            np.full((2, 8), factor),
+            np.full((2, 8), 50),
+            seed,
+            slowed=lambda n: "att" in n,
+        )
+    diff = RunFolder(tmp_path / "old").json("diff", tmp_path / "new", "--fail-above=3%", expect=1)
+    kernel = diff["stages"]["decode"]["kernels"][0]
+    assert (kernel["name"], kernel["change_ms"]) == ("flash_attention", pytest.approx(1.8, abs=0.1))
+
+
+def test_real_traces_without_steps_still_list_their_kernels(real_traces):
+    old, new = (real_traces / f"nsys/two-gpus-{when}.sqlite" for when in ("before", "after"))
+    assert "flash_fwd_kernel" in RunFolder(old).json("diff", new, expect=3)["whole_trace_kernels"][0]["name"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"), [("0.03", "0.03% or 3%"), ("-3%", "such as 3%"), ("nan", "such as")]
+)
+def test_an_unclear_limit_is_refused(limit, words, tmp_path):
+    assert words in RunFolder(tmp_path).gpuprof("diff", tmp_path, f"--fail-above={limit}", expect=2).stderr
