@@ -51,7 +51,7 @@ def step_us(kernels):
 
 
 def write_ranks(folder, kernels, gpu_factor, schedule_us, seed=0, batch=32, slowed=lambda name: True):
-    """`gpu_factor` and `schedule_us` are matrices of ranks by steps. A collective ends on all ranks at once."""
+    """`gpu_factor` and `schedule_us` are matrices of ranks by steps. Ranks leave a collective together."""
     random, (ranks, steps) = np.random.default_rng(seed), gpu_factor.shape
     host = np.zeros(ranks)
     events = [[] for _ in range(ranks)]

@@ -59,7 +59,8 @@ GLOO_RANKS = """
             dist.all_reduce(torch.ones(64, 64) @ torch.ones(64, 64))
 
     def work(rank):
-        dist.init_process_group("gloo", f"file://{os.environ['GPUPROF_DIR']}/store", rank=rank, world_size=int(ranks))
+        store = f"file://{os.environ['GPUPROF_DIR']}/store"
+        dist.init_process_group("gloo", store, rank=rank, world_size=int(ranks))
         for _ in range(int(steps)):
             schedule(rank)
             step(torch.ones(4, 1))

@@ -1,8 +1,8 @@
 """Plotly figures, as plain data. None holds more than a few thousand points, however long the run was."""
 
+import html
 from collections.abc import Iterator
 from datetime import datetime
-from html import escape  # Plotly reads some tags in its labels
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,7 +65,7 @@ def _over_time(report: Report, leaders: list[Activity], steps: Steps) -> Chart:
                 "marker": {"symbol": "x-thin", "size": 9, "line": {"width": 2, "color": _colour_of(cause)}},
                 "x": [stall.time[:23] if stall.time and has_clock else stall.step for stall in alike],
                 "y": [stall.duration_ms for stall in alike],
-                "text": [escape(stall.describe()) for stall in alike],
+                "text": [_as_text(stall.describe()) for stall in alike],
                 "hoverinfo": "text",
             }
         )
@@ -96,7 +96,7 @@ def _time_per_stage(report: Report) -> Chart:
             by_stage = seconds.setdefault(span if place < _MOST_SPANS else "(other spans)", {})
             by_stage[name] = by_stage.get(name, 0) + ms * stage.steps / 1e3
     data = [
-        {"type": "bar", "name": escape(span), "x": list(by_stage), "y": list(by_stage.values())}
+        {"type": "bar", "name": _as_text(span), "x": list(by_stage), "y": list(by_stage.values())}
         for span, by_stage in seconds.items()
     ]
     return Chart("Time per stage, by span", data, {"barmode": "stack", "yaxis": _axis("seconds on the host")})
@@ -107,7 +107,7 @@ def _ranks(heat: HeatMap) -> Chart:
     cells = {
         "type": "heatmap",
         "x": steps,
-        "y": [escape(member.name) for member in heat.members],
+        "y": [_as_text(member.name) for member in heat.members],
         "z": np.where(np.isnan(percent), np.array(None), percent.round(1)).tolist(),
         "zmin": -25,
         "zmax": 25,
@@ -121,6 +121,11 @@ def _ranks(heat: HeatMap) -> Chart:
 def _points(name: str, stage: str, x: Column, y: Column, opacity: float = 0.8) -> dict[str, Any]:
     marker = {"color": _COLOURS[stage], "size": 5, "opacity": opacity}
     return {"name": name, "mode": "markers", "marker": marker, "x": x.tolist(), "y": y.round(3).tolist()}
+
+
+def _as_text(name: str) -> str:
+    """Plotly reads some tags in its labels, and does not decode quotes."""
+    return html.escape(name, quote=False)
 
 
 def _colour_of(cause: str) -> str:

@@ -28,6 +28,7 @@ PREFILLS = Reason("prefill", "a prefill ran between two decode steps")
 CHUNK = Reason("prefill", "a prefill chunk shared the step")
 PROFILER = Reason("capture", "a gpuprof capture")
 WAITING = Reason("waiting", "waited for another rank")
+_STARVED = Reason("cpu_starved", "waited for a free core")
 _NO_REASON = Reason("unknown", "cause unknown")
 _PAUSES = {
     **{f"{step_log.GC} generation {n}": Reason("gc", f"generation-{n} GC") for n in range(3)},
@@ -35,7 +36,7 @@ _PAUSES = {
     step_log.TRITON_COMPILE: Reason("compile", "Triton compilation"),
     step_log.CAPTURE_START: PROFILER,
     step_log.CAPTURE_STOP: PROFILER,
-    step_log.CPU_WAIT: Reason("cpu_starved", "waited for a free core"),
+    step_log.CPU_WAIT: _STARVED,
 }
 
 _STALL = np.dtype(
@@ -117,8 +118,10 @@ class _Detector:
         for name, cover in log.pauses.items():
             if reason := _PAUSES.get(name):
                 paused_ns[reason] = paused_ns.get(reason, 0) + cover.within(*stretch)
-        # A pause that holds the interpreter also lengthens whatever wait it falls in.
-        paused_ns[WAITING] = (log.waits.within(*stretch) - usual_wait_ns).clip(max=0.8 * lost_ns)
+        paused_ns[WAITING] = log.waits.within(*stretch) - usual_wait_ns
+        # A collection or a compilation may hold a wait for a core, and lengthens any wait that it falls in.
+        for reason, most in ((_STARVED, 0.6), (WAITING, 0.55)):
+            paused_ns[reason] = np.minimum(paused_ns.get(reason, 0), most * lost_ns)
         explained_ns = np.array(list(paused_ns.values()))
         spans = [_NO_REASON._replace(span=name) for name in log.spans.names]
         reasons = [*paused_ns, PROFILER, _NO_REASON, *spans]

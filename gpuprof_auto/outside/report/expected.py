@@ -23,25 +23,32 @@ def expected_times(steps: Steps, time_ns: Column) -> Column:
 
 
 def _fit(steps: Steps, time_ns: Column, is_fitted: Column) -> Column:
-    """A product of three factors, each fitted to what the others leave: size, context and the moment."""
+    """A plane over size and context, bent to fit each of them, then scaled to the moment."""
     size = np.maximum(steps.tokens, steps.batch_size).clip(min=1)
     context = steps.context.clip(min=1)
-    by_context = np.ones(len(steps))
-    for _ in range(2):
-        by_size, largest = _curve(size, time_ns / by_context, is_fitted)
-        by_size *= (size / largest).clip(min=1)  # at worst, time grows as the tokens do
-        by_context, _ = _curve(context, time_ns / by_size, is_fitted)
-    by_load = by_size * by_context
+    largest = medians_by(_bins(size[is_fitted]), size[is_fitted])[1][-1]
+    by_load = (size / largest).clip(min=1)  # past what is well known, time grows at worst as the tokens do
+    size = size.clip(max=largest)
+    by_load *= _plane(np.c_[np.ones(len(steps)), size, context], time_ns / by_load, is_fitted)
+    for measure in (size, context):
+        by_load *= _curve(measure, time_ns / by_load, is_fitted)
     block = np.arange(len(steps)) * max(len(steps) // _STEPS_IN_A_BLOCK, 1) // len(steps)
     blocks, factors, _ = medians_by(block[is_fitted], (time_ns / by_load)[is_fitted])
     return np.asarray(by_load * np.interp(block, blocks, factors))
 
 
-def _curve(size: Column, values: Column, is_fitted: Column) -> tuple[Column, float]:
-    """Straight lines through the medians of bins of sizes, and the size at which they end."""
+def _plane(load: Column, time_ns: Column, is_fitted: Column) -> Column:
+    """Least squares of relative errors, which gives a stall next to no weight."""
+    relative = (load / time_ns[:, None])[is_fitted]
+    slopes = np.linalg.lstsq(relative, np.ones(len(relative)), rcond=None)[0]
+    return np.asarray(load @ slopes.clip(min=0))
+
+
+def _curve(size: Column, values: Column, is_fitted: Column) -> Column:
+    """Straight lines through the medians of bins of sizes."""
     bins = _bins(size[is_fitted])
     sizes, medians = (medians_by(bins, column[is_fitted])[1] for column in (size, values))
-    return np.interp(size, sizes, medians), sizes[-1]
+    return np.asarray(np.interp(size, sizes, medians))
 
 
 def _bins(size: Column) -> Column:
