@@ -9,7 +9,7 @@ ENGINES := $(patsubst tests/engines/pins/%.txt,.venvs/%/installed,$(wildcard tes
 # Without micromamba, the tests use the nsys on PATH, or skip.
 NSYS := $(if $(shell command -v micromamba),.venvs/nsys/installed)
 
-.PHONY: demo test test-engines test-gpu lint engines benchmarks
+.PHONY: demo test test-engines test-gpu lint engines benchmarks soak
 
 demo: .venv/installed-demo
 	$(BIN)/gpuprof-run --capture prefill:2,decode:5 $(BIN)/python examples/serve.py
@@ -29,12 +29,20 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-benchmarks: engines
-	$(if $(TRACE),,$(error name a real torch trace to build the ranks from: TRACE=FILE))
-	tests/engines/loopback.sh $(BIN)/python -m benchmarks.span_cost
-	tests/engines/loopback.sh $(BIN)/python -m benchmarks.step_cost
-	tests/engines/loopback.sh $(BIN)/python -m benchmarks.capture_pause
-	$(BIN)/python -m benchmarks.trace_tools $(TRACE)
+benchmarks: engines .venvs/hta/installed
+	$(if $(TRACES),,$(error name the folder of real inference traces: TRACES=../shared/traces/kineto/inference))
+	-tests/engines/loopback.sh $(BIN)/python -m benchmarks.span_cost
+	-tests/engines/loopback.sh $(BIN)/python -m benchmarks.step_cost
+	-tests/engines/loopback.sh $(BIN)/python -m benchmarks.capture_pause
+	-$(BIN)/python -m benchmarks.trace_tools $(TRACES)/sglang-mi300x-prefill.json.gz
+	-$(BIN)/python -m benchmarks.report_cost $(TRACES)/sglang-mi300x-prefill.json.gz
+	-tests/engines/loopback.sh $(BIN)/python -m benchmarks.rank_accuracy $(TRACES)
+	-$(BIN)/python -m benchmarks.rank_scale
+	-$(BIN)/python -m benchmarks.stall_accuracy
+	-$(BIN)/python -m benchmarks.diff_accuracy
+
+soak: engines
+	tests/engines/loopback.sh $(BIN)/python -m benchmarks.soak
 
 # Downloads come first, because the engines run without a network.
 engines: .venv/installed-dev $(ENGINES) $(NSYS)
@@ -44,6 +52,11 @@ engines: .venv/installed-dev $(ENGINES) $(NSYS)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q '$(TORCH)'
 	$(BIN)/pip install -q -e '.[$*]'
+	touch $@
+
+.venvs/hta/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q HolisticTraceAnalysis==0.5.0
 	touch $@
 
 # conda-forge has nsys only inside Nsight Compute.

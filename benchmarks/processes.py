@@ -7,7 +7,7 @@ from typing import NamedTuple
 # A small parent of its own, because a child starts with its parent's peak memory.
 _METER = """
 import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+assert subprocess.call(sys.argv[2:], stdout=subprocess.DEVNULL) == int(sys.argv[1])
 usage = resource.getrusage(resource.RUSAGE_CHILDREN)
 print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
 """
@@ -22,7 +22,7 @@ def median_cost_of(*command: object, runs: int = 5) -> Cost:
     return sorted(cost_of(*command) for _ in range(runs))[runs // 2]
 
 
-def cost_of(*command: object) -> Cost:
+def cost_of(*command: object, status: int = 0) -> Cost:
     """Start-up and imports included."""
-    output = subprocess.check_output([sys.executable, "-c", _METER, *map(str, command)], text=True)
+    output = subprocess.check_output([sys.executable, "-c", _METER, *map(str, (status, *command))], text=True)
     return Cost(*map(float, output.split()))

@@ -5,8 +5,10 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 from tests.engines.downloads import ENVIRONMENTS
@@ -52,6 +54,26 @@ class Server:
     def stop(self):
         self.process.terminate()
         return self.process.wait(120)
+
+
+@contextmanager
+def traffic(request, clients=2):
+    """Gives the list of answers so far. A request that fails is raised at the end."""
+    done, answers = threading.Event(), []
+
+    def keep_asking():
+        while not done.is_set():
+            answers.append(answer := request())
+            assert answer
+
+    with ThreadPoolExecutor(clients) as pool:
+        asking = [pool.submit(keep_asking) for _ in range(clients)]
+        try:
+            yield answers
+        finally:
+            done.set()
+    for client in asking:
+        client.result()
 
 
 @contextmanager

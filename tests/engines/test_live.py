@@ -3,37 +3,15 @@
 import json
 import os
 import signal
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from tests.engines import sglang, vllm
-from tests.engines.servers import loopback_environment
+from tests.engines.servers import loopback_environment, traffic
 from tests.support.programs import BIN, RunFolder, Trace, eventually
 
 pytestmark = pytest.mark.engines
-
-
-@contextmanager
-def traffic(request):
-    """Any request that fails, fails the test."""
-    done = threading.Event()
-
-    def keep_asking():
-        while not done.is_set():
-            assert request()
-
-    with ThreadPoolExecutor() as pool:
-        clients = [pool.submit(keep_asking) for _ in range(2)]
-        try:
-            yield
-        finally:
-            done.set()
-    for client in clients:
-        client.result()
 
 
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])

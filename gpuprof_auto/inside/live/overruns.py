@@ -11,7 +11,7 @@ _OVERRUN = 2  # times the expected time
 _SHORTEST_NS = 10_000_000
 _WITHOUT_EXPECTATION_NS = 10**9
 _DEEPEST = 40
-_OWN_FILES = (str(Path(__file__).parents[1]), "<gpuprof")
+_HIDDEN_FILES = (str(Path(__file__).parents[1]), "<gpuprof", "<frozen importlib")
 
 
 class OverrunSampler:
@@ -43,7 +43,7 @@ def _describe(frame: FrameType | None) -> str:
     """Innermost first. Names only: a line of source may hold a secret."""
     lines: list[str] = []
     while frame is not None and len(lines) < _DEEPEST:
-        if not (file := frame.f_code.co_filename).startswith(_OWN_FILES):
+        if not (file := frame.f_code.co_filename).startswith(_HIDDEN_FILES):
             lines.append(f"{'/'.join(file.split('/')[-3:])}:{frame.f_lineno} {frame.f_code.co_name}")
         frame = frame.f_back
     return "\n".join(lines)

@@ -37,7 +37,7 @@ STALLING = """
         40: wait_for_the_tokenizer,
         70: beside_rivals,
     }
-    import torch._dynamo
+    torch.compile(lambda x: x + 2, backend="eager")(torch.ones(1))  # the first call is mostly imports
     for number in range(1, 81):
         if number == 50:
             gc.collect()
