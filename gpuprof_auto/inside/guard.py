@@ -14,15 +14,15 @@ _Result = TypeVar("_Result")
 _warned: set[tuple[str, str]] = set()
 
 
-def warn(name: str, message: str) -> None:
-    """`name` is stable, and listed in docs/warnings.md."""
+def warn(name: str, message: str, shown_only: str = "") -> None:
+    """`name` is stable, and listed in docs/warnings.md. `shown_only` stays out of the run directory."""
     if (name, message) in _warned:
         return
     _warned.add((name, message))
     with suppress(OSError):
         journal.append(Warned(name, message))
     if _is_first_in_run(f"{name} {message}"):
-        say(f"warning: {message} [{name}]")
+        say(f"warning: {message}{shown_only} [{name}]")
 
 
 def say(message: str) -> None:
@@ -39,8 +39,13 @@ def note(record: Record) -> None:
 
 
 def describe_error(error: BaseException) -> str:
-    first_line = str(error).partition("\n")[0][:200]
-    return f"{type(error).__name__}: {first_line}"
+    return f"{type(error).__name__}: {_first_line(error)}"
+
+
+def _first_line(error: BaseException) -> str:
+    with suppress(Exception):  # the program's own exception class may be unprintable
+        return str(error).partition("\n")[0][:200]
+    return ""
 
 
 def _is_first_in_run(warning: str) -> bool:
@@ -75,4 +80,6 @@ class Fuse:
     def blow(self, error: Exception) -> None:
         if not self.blown:
             self.blown = True
-            warn(self.warning, f"{self.feature} is switched off after {describe_error(error)}")
+            # A hook sees requests, so its error may quote one.
+            message = f"{self.feature} is switched off after {type(error).__name__}"
+            warn(self.warning, message, shown_only=f": {_first_line(error)}")

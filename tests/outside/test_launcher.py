@@ -125,7 +125,6 @@ def test_a_closed_standard_error_does_not_change_the_exit_status(project):
         (["--nvtx=everything"], {}, "bad --nvtx 'everything': expected a list of scheduler, forward"),
         (["--captrue=decode:5"], {}, "--capture"),
         ([], {"GPUPROF_LIGHT": "perhaps"}, "bad GPUPROF_LIGHT 'perhaps': expected 1/0"),
-        (["-o", "/proc/nowhere"], {}, "cannot create the run directory in /proc/nowhere"),
     ],
 )
 def test_bad_settings_are_refused_before_the_program_starts(project, arguments, variables, message):

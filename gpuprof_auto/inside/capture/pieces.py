@@ -6,23 +6,25 @@ from contextlib import suppress
 from gpuprof_auto.inside.capture.backends.backend import Backend
 from gpuprof_auto.inside.capture.backends.choose import choose_backends
 from gpuprof_auto.inside.capture.trigger import Capture, EndCapture, StartPiece, StopPiece
-from gpuprof_auto.inside.guard import note
+from gpuprof_auto.inside.guard import note, warn
 from gpuprof_auto.inside.journal import journal
 from gpuprof_auto.inside.log.pauses import logged
 from gpuprof_auto.rundir.records import CaptureEnded, CaptureStarted, PieceWritten
 from gpuprof_auto.rundir.step_log import CAPTURE_START, CAPTURE_STOP
 from gpuprof_auto.settings.options import Settings
 
+_LEAST_JUMP_NS = 50_000_000
+
 
 class PieceWriter:
     def __init__(self) -> None:
         self.settings: dict[int, Settings] = {}  # by window
-        self._began_ns = self._start_pause_ns = self._number = 0
+        self._began_ns = self._began_unix_ns = self._start_pause_ns = self._number = 0
         self.recording: Backend | None = None
 
     @logged(CAPTURE_START)
     def start(self, action: StartPiece) -> None:
-        self._began_ns = time.monotonic_ns()
+        self._began_ns, self._began_unix_ns = time.monotonic_ns(), time.time_ns()
         if action.is_first:
             journal.append(self._describe(action.capture))
         self._number += 1
@@ -40,7 +42,11 @@ class PieceWriter:
         recording, self.recording = self.recording, None
         assert recording is not None
         recording.stop(keep=True)
-        ended_ns = time.monotonic_ns()
+        ended_ns, ended_unix_ns = time.monotonic_ns(), time.time_ns()
+        # Kineto scales its timer by the wall clock's readings at both ends.
+        if abs(ended_unix_ns - self._began_unix_ns - (ended_ns - self._began_ns)) >= _LEAST_JUMP_NS:
+            window = action.capture.window
+            warn("clock-jumped", f"the wall clock jumped in a capture of {window}, so its times are wrong")
         pause_ns = self._start_pause_ns + ended_ns - stopping_ns
         journal.append(
             PieceWritten(

@@ -1,24 +1,16 @@
 """gpuprof capture"""
 
 import os
-import time
 from pathlib import Path
 from typing import Any
 
 import click
 
 from gpuprof_auto.errors import InputError
-from gpuprof_auto.outside import progress
 from gpuprof_auto.outside.cli.common import Command, long_work, options_for, say, variables_of
-from gpuprof_auto.outside.finish.finish import finish_run
-from gpuprof_auto.outside.finish.manifest import read_manifest
-from gpuprof_auto.outside.finish.summary import describe_request
-from gpuprof_auto.outside.live import requests
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.settings.options import LIVE_OPTIONS, load_settings, parse_setting
 from gpuprof_auto.settings.windows import parse_windows
-
-_POLL_S = 0.2
 
 
 @click.command(cls=Command)
@@ -37,6 +29,11 @@ def capture(run: Path, windows: str, timeout: float | None, **flags: Any) -> Non
     Options that are not given stay as the run began. Ctrl-C ends the capture early. It exits with 3 if a rank
     did not answer or a capture fell short.
     """
+    from gpuprof_auto.outside.finish.finish import finish_run
+    from gpuprof_auto.outside.finish.manifest import read_manifest
+    from gpuprof_auto.outside.finish.summary import describe_request
+    from gpuprof_auto.outside.live import requests
+
     directory = RunDirectory(run.absolute())
     if not parse_setting("WINDOWS", windows, parse_windows):
         raise InputError("WINDOWS is empty: expected such as decode:5")
@@ -49,7 +46,7 @@ def capture(run: Path, windows: str, timeout: float | None, **flags: Any) -> Non
             say(f"{requests.describe_ranks(request.silent)} did not answer; the others go ahead")
         say(f"armed {','.join(map(str, settings.windows))} as {request.id}; waiting for the steps")
         try:
-            _wait(directory, request, sum(w.steps * w.repeat for w in settings.windows), timeout)
+            requests.wait_for(directory, request, sum(w.steps * w.repeat for w in settings.windows), timeout)
         except KeyboardInterrupt:
             say("ending the capture early")
         requests.stop(directory, request.id)
@@ -59,13 +56,3 @@ def capture(run: Path, windows: str, timeout: float | None, **flags: Any) -> Non
     for file in files:
         click.echo(os.fsencode(directory.path / file))
     raise SystemExit(0 if is_whole and not request.silent else 3)
-
-
-def _wait(run: RunDirectory, request: requests.Request, steps_wanted: int, timeout: float | None) -> None:
-    deadline = time.monotonic() + (timeout or float("inf"))
-    while time.monotonic() < deadline:
-        logs = [log for log in requests.live_workers(run) if log.folder.path.name in request.processes]
-        if not any(window.request == request.id for log in logs for window in log.open_windows()):
-            return
-        progress.report("steps written", min(log.steps_written(request.id) for log in logs), steps_wanted)
-        time.sleep(_POLL_S)

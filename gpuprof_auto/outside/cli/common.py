@@ -39,7 +39,7 @@ class Command(click.Command):
 
 @contextmanager
 def long_work() -> Iterator[None]:
-    """Import NumPy and Arrow within this block: --help should not wait for them."""
+    """Import NumPy and Arrow within this block, since they read these variables as they load."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we never use them, and they spin as they start
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own keeps 40 MB of freed memory
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that unfinished files are removed

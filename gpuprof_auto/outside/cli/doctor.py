@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from gpuprof_auto.outside.cli.common import Command, environment_with, options_for, printable
-from gpuprof_auto.outside.doctor.checks import run_checks
 from gpuprof_auto.settings.options import OPTIONS, load_settings
 
 
@@ -23,6 +22,8 @@ def doctor(as_json: bool, **flags: Any) -> None:
 
     Give it the options that you will give gpuprof-run. It exits with 1 if such a run would go wrong.
     """
+    from gpuprof_auto.outside.doctor.checks import run_checks
+
     environ = environment_with(flags)
     checks = run_checks(load_settings(environ), environ)
     is_fine = all(check.status != "failed" for check in checks)

@@ -7,8 +7,6 @@ from typing import Any
 import click
 
 from gpuprof_auto.outside.cli.common import Command, environment_with, options_for, say
-from gpuprof_auto.outside.launch.environment import prepare_run
-from gpuprof_auto.outside.launch.nsys import nsys_options
 from gpuprof_auto.settings.options import OPTIONS, load_settings
 
 
@@ -25,6 +23,9 @@ def env(as_json: bool, **flags: Any) -> None:
 
     It creates the run directory, which all the workers must be able to reach.
     """
+    from gpuprof_auto.outside.launch.environment import prepare_run
+    from gpuprof_auto.outside.launch.nsys import nsys_options
+
     environ = environment_with(flags)
     settings = load_settings(environ)
     variables = {"GPUPROF_DISABLE": "1"}

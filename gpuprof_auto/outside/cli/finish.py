@@ -5,7 +5,6 @@ from pathlib import Path
 import click
 
 from gpuprof_auto.outside.cli.common import Command
-from gpuprof_auto.outside.cli.ending import end_run
 from gpuprof_auto.rundir.layout import RunDirectory
 
 
@@ -19,4 +18,6 @@ def finish(run: Path) -> None:
 
     It can be repeated, and never overwrites a trace.
     """
+    from gpuprof_auto.outside.cli.ending import end_run
+
     end_run(RunDirectory(run.absolute()))

@@ -1,4 +1,4 @@
-"""gpuprof"""
+"""gpuprof. Each command imports its work only as it runs, so that --help answers at once."""
 
 import click
 

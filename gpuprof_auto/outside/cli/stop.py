@@ -5,8 +5,6 @@ from pathlib import Path
 import click
 
 from gpuprof_auto.outside.cli.common import Command, long_work, say
-from gpuprof_auto.outside.finish.finish import finish_run
-from gpuprof_auto.outside.live import requests
 from gpuprof_auto.rundir.layout import RunDirectory
 
 
@@ -18,6 +16,9 @@ def stop(run: Path) -> None:
     \b
         gpuprof stop gpuprof-runs/20261225-184410
     """
+    from gpuprof_auto.outside.finish.finish import finish_run
+    from gpuprof_auto.outside.live import requests
+
     directory = RunDirectory(run.absolute())
     with long_work():
         had_windows, still_have = requests.stop(directory)

@@ -4,6 +4,7 @@ import fcntl
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import msgspec
 
@@ -47,7 +48,8 @@ def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = 
         if ended and (with_steps := [log for log in logs if log.folder.step_log.exists()]):
             from gpuprof_auto.outside.finish.timeline import write_timeline  # loads Arrow
 
-            warnings += write_timeline(run, with_steps)
+            with _as_warning(run.timeline, warnings):
+                warnings += write_timeline(run, with_steps)
         manifest = msgspec.structs.replace(
             start,
             exit_status=start.exit_status if exit_status is None else exit_status,
@@ -63,7 +65,8 @@ def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = 
             preflight=read_preflight(logs, start.recorded_settings().preflight_threshold),
             warnings=list(dict.fromkeys(warnings)),
         )
-        write_manifest(run, manifest)
+        with _as_warning(run.manifest, manifest.warnings):
+            write_manifest(run, manifest)
     return manifest
 
 
@@ -90,6 +93,16 @@ def publishing_meanwhile(run: RunDirectory, announce: Callable[[str], None]) -> 
         yield
     finally:
         stopped.set()
+
+
+@contextmanager
+def _as_warning(path: Path, warnings: list[records.Warned]) -> Iterator[None]:
+    """On a full disk there is still a summary to give."""
+    try:
+        yield
+    except OSError as error:
+        message = f"cannot write {path.name} ({error.strerror}): make room, then run gpuprof finish"
+        warnings.append(records.Warned("cannot-write", message))
 
 
 @contextmanager

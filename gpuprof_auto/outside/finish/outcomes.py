@@ -40,7 +40,7 @@ def _outcomes_of(
     if capture.ended:
         shortfall = capture.ended.shortfall
     elif log.folder.recording_marker.exists() and sum(len(p.steps) for p in capture.pieces) < window.steps:
-        shortfall = "the process was killed, or is still running, with steps recorded but not yet written"
+        shortfall = "the process ended abruptly, or is still running, with steps recorded but not yet written"
     else:
         shortfall = _why_no_more(log, armed)
     if not capture.pieces:

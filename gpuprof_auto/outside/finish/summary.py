@@ -23,6 +23,8 @@ _NO_STEPS = (
 def summarize(run: RunDirectory, manifest: Manifest) -> list[str]:
     if not run.bootstrap_marker.exists() and not run.process_folders():
         return [_NO_PYTHON]
+    if not manifest.ranks and (nested := [w.message for w in manifest.warnings if w.name == "nested-run"]):
+        return nested
     lines = [
         *_engines(manifest),
         *_preflight(manifest),

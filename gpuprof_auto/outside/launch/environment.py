@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import gpuprof_auto
@@ -10,7 +11,12 @@ from gpuprof_auto.outside.finish.manifest import Manifest, claim_directory
 from gpuprof_auto.outside.launch.preload import preload_variables, rpd_variables
 from gpuprof_auto.outside.launch.redact import redact_command
 from gpuprof_auto.rundir.layout import RunDirectory, create_dated_run, default_parent, timestamp
+from gpuprof_auto.rundir.records import Warned, encode
 from gpuprof_auto.settings.options import OPTIONS, Settings
+
+
+class NoRunDirectory(InputError):
+    pass
 
 
 def bootstrap_folder() -> Path:
@@ -50,6 +56,15 @@ def prepare_run(
     }
 
 
+def tell_outer_run(environ: Mapping[str, str], inner: RunDirectory) -> None:
+    """Under two launchers the inner one has the program, and the outer one's summary should say where."""
+    outer = environ.get("GPUPROF_DIR")
+    if outer and str(bootstrap_folder()) in environ.get("PYTHONPATH", "").split(os.pathsep):
+        warning = Warned("nested-run", f"a second gpuprof-run profiled its program into {inner.path}")
+        with suppress(OSError):
+            RunDirectory(Path(outer)).new_process_folder().journal.write_bytes(encode(warning))
+
+
 def _create_directory(chosen: Path | None, parent: Path, manifest: Manifest) -> RunDirectory:
     try:
         if chosen and claim_directory(run := RunDirectory(chosen), manifest):
@@ -58,7 +73,7 @@ def _create_directory(chosen: Path | None, parent: Path, manifest: Manifest) -> 
         run = create_dated_run(chosen or parent)
         claim_directory(run, manifest)
     except OSError as error:
-        raise InputError(
+        raise NoRunDirectory(
             f"cannot create the run directory in {chosen or parent} ({error.strerror}): choose an --output"
         ) from None
     return run

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside import progress
 from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
 from gpuprof_auto.outside.finish.manifest import read_manifest
 from gpuprof_auto.outside.words import as_ranges
@@ -20,6 +21,7 @@ from gpuprof_auto.settings.options import Settings
 _ANSWER_S = 5
 _NOTICE_S = 6 * control.POLL_S
 _ATTEMPTS = 3
+_PROGRESS_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,16 @@ def arm(run: RunDirectory, settings: Settings, variables: dict[str, str]) -> Req
             if not all(record.is_late for record in declined):
                 raise InputError(f"the run declined: {declined[0].reason}")
     raise AssertionError
+
+
+def wait_for(run: RunDirectory, request: Request, steps_wanted: int, timeout_s: float | None) -> None:
+    deadline = time.monotonic() + (timeout_s or float("inf"))
+    while time.monotonic() < deadline:
+        logs = [log for log in live_workers(run) if log.folder.path.name in request.processes]
+        if not any(window.request == request.id for log in logs for window in log.open_windows()):
+            return
+        progress.report("steps written", min(log.steps_written(request.id) for log in logs), steps_wanted)
+        time.sleep(_PROGRESS_S)
 
 
 def stop(run: RunDirectory, request_id: str | None = None) -> tuple[list[ProcessLog], list[ProcessLog]]:
