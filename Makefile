@@ -9,7 +9,11 @@ ENGINES := $(patsubst tests/engines/pins/%.txt,.venvs/%/installed,$(wildcard tes
 # Without micromamba, the tests use the nsys on PATH, or skip.
 NSYS := $(if $(shell command -v micromamba),.venvs/nsys/installed)
 
-.PHONY: demo test test-engines test-gpu lint engines benchmarks soak
+WITHOUT_TORCH := tests/settings tests/released tests/faults/test_fuzzing.py \
+	$(addprefix tests/outside/,readers writer merge diff test_redact.py)
+OF_TORCH := $(addprefix tests/inside/,spans steps capture/test_captures.py capture/test_hazards.py)
+
+.PHONY: demo test test-engines test-gpu test-installs test-versions lint engines benchmarks soak
 
 demo: .venv/installed-demo
 	$(BIN)/gpuprof-run --capture prefill:2,decode:5 $(BIN)/python examples/serve.py
@@ -22,6 +26,26 @@ test-engines: engines
 
 test-gpu: .venv/installed-test-gpu
 	$(BIN)/pytest -m gpu tests/gpu
+
+test-installs: .venv/installed-dev
+	$(BIN)/pytest -n $(JOBS) -m installs tests/test_installs.py
+
+test-versions: test-python-3.10 test-python-3.12 test-python-3.13 test-torch-oldest test-torch-newest
+
+test-python-%:
+	micromamba create -qy -p $(abspath .venvs/$@) -c conda-forge python=$* pip
+	$(call test_in,.venvs/$@,$(WITHOUT_TORCH))
+
+test-torch-oldest:
+	micromamba create -qy -p $(abspath .venvs/$@) -c conda-forge python=3.10 pip pytorch-cpu=2.5.1 'numpy<2'
+	$(call test_in,.venvs/$@,$(OF_TORCH))
+
+test-torch-newest:
+	$(PYTHON) -m venv .venvs/$@
+	.venvs/$@/bin/pip install -q torch==2.14.1
+	$(call test_in,.venvs/$@,$(OF_TORCH))
+
+test_in = $(1)/bin/pip install -q -e '.[test]' && $(1)/bin/pytest -q -n $(JOBS) $(2)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

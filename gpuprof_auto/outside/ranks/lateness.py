@@ -69,7 +69,8 @@ def judge(excess_ns: Column, base_ns: Column, threshold: float, peers_excess_ns:
         by_block = _in_blocks(excess_ns).sum(axis=-1) / _in_blocks(base_ns).sum(axis=-1).clip(min=1)
         if (by_block > threshold / 2).sum() >= _BLOCKS - 1:
             return Lateness("intermittent", False, 0, mean_ns, mean_share)
-    is_clear = highest < 2 * threshold or (count >= _FEWEST_FOR_A_PATTERN and mean_share < threshold)
+    is_usually_on_time = count >= _FEWEST_FOR_A_PATTERN and max(mean_share, np.median(shares)) < threshold
+    is_clear = highest < 2 * threshold or is_usually_on_time
     return Lateness(None, bool(is_clear), 0, mean_ns, mean_share)
 
 
@@ -82,7 +83,8 @@ def judge_group(excess_ns: Column, base_ns: Column, threshold: float) -> tuple[l
     if count < _FEWEST_FOR_A_PATTERN:
         return judged, None
     worst_ns = excess_ns.max(axis=0)
-    is_late = np.median(_in_blocks(excess_ns / base_ns.clip(min=1)), axis=-1) > threshold
+    # In most steps of a block, since on a noisy host the median of a few steps favours either rank.
+    is_late = np.quantile(_in_blocks(excess_ns / base_ns.clip(min=1)), 0.25, axis=-1) > threshold
     late_blocks = is_late.any(axis=0).sum()
     if late_blocks > _BLOCKS / 2 and is_late.sum(axis=1).max() < 0.7 * late_blocks:
         return [one._replace(pattern=None, is_clear=True) for one in judged], float(np.median(worst_ns))

@@ -96,7 +96,7 @@ def reach_verdict(members: list[Member], hearings: list[Hearing]) -> Verdict:
             HEALTHY,
             [f"No slow rank: by their {basis}, none of the {len(final)} lags its peers."],
         )
-    if rotating_ns:
+    if rotating_ns and not slow:
         sentences.append(
             f"The late rank rotates, at a cost of {in_ms(rotating_ns)} a step, so draining one cannot help:"
             " look for uneven batches or a busy host."
