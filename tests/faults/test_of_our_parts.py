@@ -58,14 +58,14 @@ HOOKS = """
 
     describe, label, details = failing({"stage": "decode"}), failing("label"), failing({})
     before, after, around = failing(None), failing(None), failing(contextlib.nullcontext())
-    entering, leaving = context(failing(None), lambda *args: None), context(id, failing(None))
+    entering, leaving = context(failing(None), lambda *args: None), context(lambda self: None, failing(None))
 """
 KEY_OF_HOOK = {name: name for name in ("describe", "label", "details", "before", "after", "around")}
 KEY_OF_HOOK |= {"entering": "around", "leaving": "around"}
 
 
 @pytest.mark.parametrize("failing_call", ["1", "3"])
-def test_every_hook_of_a_plug_in_raises(project, unharmed, failing_call):
+def test_every_hook_of_a_plug_in_raises(project, unharmed, nvtx_listener, failing_call):
     probes = [
         f'[[probe]]\nat = "other.engine:{name}"\n{key} = "other.hooks:{name}"'
         + "\nphase = true" * (key == "details")
@@ -82,7 +82,9 @@ def test_every_hook_of_a_plug_in_raises(project, unharmed, failing_call):
         "from other import engine",
         f"print([getattr(engine, name)(n) for n in range(5) for name in {list(KEY_OF_HOOK)}])",
     )
-    run = unharmed("--nvtx all", PYTHONPATH=str(project.path), FAILING_CALL=failing_call)
+    run = unharmed(
+        "--nvtx all", PYTHONPATH=str(project.path), FAILING_CALL=failing_call, **nvtx_listener.variables
+    )
     assert sorted(warning["message"] for warning in run.manifest["warnings"]) == [
         f"probe {name} is switched off after Unprintable" for name in sorted(KEY_OF_HOOK)
     ]

@@ -19,6 +19,6 @@ def test_the_interface_is_the_pinned_one():
 @pytest.mark.parametrize("command", COMMANDS, ids=" ".join)
 def test_help_leads_with_an_example_and_loads_none_of_the_work(project, command):
     done = project.run(*command, "--help", PYTHONPROFILEIMPORTTIME="1")
-    assert re.fullmatch(r" {6}.*gpuprof.*", done.stdout.splitlines()[4])
+    assert re.match(r" {6}.*gpuprof", done.stdout.split("\n\n")[2])
     assert "| gpuprof_auto.outside.cli" in done.stderr
     assert not re.findall(r"\b(numpy|pyarrow|torch|outside\.finish)\b", done.stderr)

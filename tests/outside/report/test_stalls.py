@@ -35,6 +35,7 @@ STALLING = """
         20: gc.collect,
         30: lambda: torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1)),
         40: wait_for_the_tokenizer,
+        60: lambda: [torch.ones(1) for _ in range(5000)],  # much for a capture to record and write
         70: beside_rivals,
     }
     torch.compile(lambda x: x + 2, backend="eager")(torch.ones(1))  # the first call is mostly imports
