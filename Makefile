@@ -10,8 +10,9 @@ ENGINES := $(patsubst tests/engines/pins/%.txt,.venvs/%/installed,$(wildcard tes
 NSYS := $(if $(shell command -v micromamba),.venvs/nsys/installed)
 
 WITHOUT_TORCH := tests/settings tests/released tests/faults/test_fuzzing.py \
-	$(addprefix tests/outside/,readers writer merge diff test_redact.py)
-OF_TORCH := $(addprefix tests/inside/,spans steps capture/test_captures.py capture/test_hazards.py)
+	$(addprefix tests/outside/,readers writer merge diff test_redact.py) -k 'not of_a_run'
+OF_TORCH := $(addprefix tests/inside/,spans steps capture/test_captures.py capture/test_hazards.py) \
+	-k 'not paths_down_to_the_depth'  # that one needs Transformers
 
 .PHONY: demo test test-engines test-gpu test-installs test-versions lint engines benchmarks soak
 

@@ -29,8 +29,20 @@ def _bind(module: Any) -> None:
     enter_record = module._C._autograd._record_function_with_args_enter
     exit_record = module._C._autograd._record_function_with_args_exit
     is_dynamo_tracing = module.compiler.is_dynamo_compiling
-    dynamo_frame_hook = getattr(module._C._dynamo.eval_frame, "get_eval_frame_callback", bool)
+    dynamo_frame_hook = _frame_hook_getter(module._C._dynamo.eval_frame)
     torch, profiler = module, module.autograd.profiler
+
+
+def _frame_hook_getter(eval_frame: Any) -> Any:
+    if hasattr(eval_frame, "get_eval_frame_callback"):
+        return eval_frame.get_eval_frame_callback
+
+    def swap_out_and_back() -> object:  # torch 2.5 has only the setter
+        eval_frame.set_eval_frame(hook := eval_frame.set_eval_frame(None))
+        return hook
+
+    eval_frame.skip_code(swap_out_and_back.__code__)
+    return swap_out_and_back
 
 
 def when_imported(module_name: str, hook: Callable[[Any], None], feature: str) -> None:

@@ -80,7 +80,7 @@ def test_a_kill_in_mid_capture_keeps_the_earlier_pieces(project):
     project.write("main.py", TOKEN_LOOP, "import os; generate(3); generate(3); os._exit(7)")
     run = project.profile("--capture decode:9", expect=7)
     assert run.trace().steps == [DECODE] * 2
-    assert "decode:9 fell short: the process was killed" in run.stderr
+    assert "decode:9 fell short: the process ended abruptly" in run.stderr
 
 
 def test_no_capture_starts_past_max_disk(project):

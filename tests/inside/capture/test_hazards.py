@@ -1,5 +1,7 @@
 """What crashes a process that drives torch's profiler carelessly."""
 
+from importlib.metadata import version
+
 import pytest
 
 from tests.support.programs import Trace
@@ -119,6 +121,7 @@ def test_a_profiler_on_another_thread_is_held_until_ours_has_stopped(project):
     assert (run.stdout, run.manifest["captures"][0]["pieces"]) == ("True\n", 2)
 
 
+@pytest.mark.skipif(version("torch").startswith("2.5."), reason="this Kineto cannot be taken over")
 def test_a_profiler_on_another_thread_wins_if_ours_is_blocked(project):
     project.write("main.py", TOKEN_LOOP, PROFILING_THREAD, "thread.join(); decode(); decode()")
     run = project.profile("--capture decode:2:repeat=2", **STRICT_MALLOC)

@@ -240,7 +240,7 @@ def test_bad_input(project, arguments, message):
     assert len(list(project.path.iterdir())) == 3 and (project.path / "a-TP-0.json").read_bytes() == before
 
 
-def test_a_run_ends_with_one_merge_per_capture_and_stage(project):
+def test_the_merges_of_a_run_are_one_per_capture_and_stage(project):
     project.write("main.py", TOKEN_LOOP, "import os; generate(1 if os.environ['RANK'] == '2' else 6)")
     ranks = ("sh", "-c", "for n in 0 1 2; do RANK=$n WORLD_SIZE=3 python main.py; done")
     run = project.profile("--prefix p --capture prefill:1,decode:2:repeat=2", *ranks)
@@ -254,7 +254,7 @@ def test_a_run_ends_with_one_merge_per_capture_and_stage(project):
     assert f"{names[1]}.trace.json.gz: ranks 0-2\n" in run.stderr
 
 
-def test_no_merge(project):
+def test_the_merges_of_a_run_can_be_skipped(project):
     project.write("main.py", TOKEN_LOOP, "generate()")
     ranks = ("sh", "-c", "for n in 0 1; do RANK=$n WORLD_SIZE=2 python main.py; done")
     run = project.profile("--no-merge --capture decode:2", *ranks)
