@@ -93,6 +93,7 @@ def disown_profiler() -> None:
 COMPILE_FRAME = Location("torch._dynamo.convert_frame", "_compile")
 COMPILE_BEGINS = Location("torch._dynamo.eval_frame", "OptimizeContext.__init__")
 MODULE_CALL_NAME = "_wrapped_call_impl"  # the function behind Module.__call__
+OPERATOR_CALLERS = ("torch/autograd/function.py", "torch/_ops.py")  # whose operators may call Python back
 
 # What every profiler built on torch.autograd.profiler calls as it comes and goes.
 PROFILER_ARRIVES = ("_prepare_profiler", "_run_on_profiler_start")

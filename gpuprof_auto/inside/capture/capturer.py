@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec
 from gpuprof_auto.inside import accelerator, torch_api
 from gpuprof_auto.inside.capture import wakeups
 from gpuprof_auto.inside.capture.backends.backend import Unavailable
+from gpuprof_auto.inside.capture.enclosing import EnclosingOperators
 from gpuprof_auto.inside.capture.pieces import PieceWriter
 from gpuprof_auto.inside.capture.trigger import (
     Action,
@@ -62,7 +63,7 @@ class Capturer:
         self.is_needed = self.awaits_slow_step = False  # kept up to date, since every step asks
         self._requests: dict[str | None, range] = {}  # the indexes of each one's windows
         self._max_disk_bytes = settings.max_disk_bytes
-        self._pieces = PieceWriter()
+        self._pieces, self._enclosing = PieceWriter(), EnclosingOperators()
         self._fuse = Fuse("capturing", "capture-failed")
         self._changed = threading.Condition()
         self._busy = False
@@ -120,9 +121,13 @@ class Capturer:
             return
         if self._taken_over:
             self._suspend()
+        now_s = self._now_s()
+        if not self.trigger.continues_with(step, now_s) and self._enclosing.forbid_a_new_piece():
+            self._suspend()
+            return
         records.clear_alarm()
         was_recording = self._capture
-        self._apply(self.trigger.step_begins(step, self._now_s()))
+        self._apply(self.trigger.step_begins(step, now_s))
         self._in_step, self._step_ended_at = self._owner is not None, None
         if self._in_step and self._capture is not was_recording:
             wakeups.call_when_thread_ends(self.suspend)
@@ -248,6 +253,7 @@ class Capturer:
                 self._apply(self.trigger.abandon(reason))
             case StartPiece():
                 self._pieces.start(action)
+                self._enclosing.piece_starts()
                 self._owner, self._capture = threading.get_ident(), action.capture
             case StopPiece():
                 self._stopped()
@@ -260,6 +266,7 @@ class Capturer:
     def _stopped(self) -> None:
         self._owner = self._capture = self._step_ended_at = None
         self._in_step = False
+        self._enclosing.piece_stops(another_may_follow=not self.trigger.is_done)
         wakeups.ticker.stop()
         records.clear_alarm()
         self._changed.notify_all()

@@ -153,10 +153,14 @@ class Trigger:
     def wants(self, step: StepRecord) -> bool:
         return any(progress.matches(step) for progress in self._open)
 
+    def continues_with(self, step: StepRecord, now_s: float) -> bool:
+        """Whether the piece being recorded will take this step."""
+        return bool(
+            self._recording and self._recording.matches(step) and self._has_room(self._recording, now_s)
+        )
+
     def step_begins(self, step: StepRecord, now_s: float) -> list[Action]:
-        actions: list[Action] = []
-        if self._recording and not (self._recording.matches(step) and self._has_room(self._recording, now_s)):
-            actions += self.suspend(now_s)
+        actions = [] if self.continues_with(step, now_s) else self.suspend(now_s)
         if not self._recording:
             self._recording = next((progress for progress in self._open if progress.matches(step)), None)
             if not self._recording:

@@ -34,6 +34,22 @@ def test_no_span_stays_open_into_the_next_capture(project, span):
     assert len(outer) == 29 and all(event["args"].get("finished", True) for event in outer)
 
 
+def test_no_piece_starts_inside_an_operator_that_the_last_one_recorded(project):
+    project.write(
+        "main.py",
+        TOKEN_LOOP,
+        """
+        class Generate(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: x + len(generate(3)))
+
+        print([Generate.apply(torch.zeros(1)).item() for _ in range(3)])
+        """,
+    )
+    run = project.profile("--capture any:4,any:2", **STRICT_MALLOC)
+    assert run.stdout == "[3.0, 3.0, 3.0]\n"
+    assert run.captured() == [("complete", [1, 2, 3, 4]), ("complete", [7, 8])]
+
+
 def test_a_gloo_send_may_be_awaited_after_the_capture(project):
     project.write(
         "main.py",
