@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Activity
-from gpuprof_auto.outside.evidence.steps import Steps, medians_by
+from gpuprof_auto.outside.evidence.steps import Steps, medians_by, quantiles_by
 from gpuprof_auto.outside.report.build import Report, Series
 from gpuprof_auto.outside.report.heat import HeatMap
 from gpuprof_auto.outside.traces.columns import Column, groups
@@ -51,10 +51,8 @@ def _over_time(report: Report, leaders: list[Activity], steps: Steps) -> Chart:
             continue
         bins = ((x[rows] - x.min()) / max(np.ptp(x), 1) * _MOST_POINTS).astype(int)
         middles = medians_by(bins, x[rows])[1] + local_ms
-        data.append(_points(f"{stage}, median", stage, middles, _quantiles_by(bins, time_ms, 0.5)))
-        data.append(
-            _points(f"{stage}, slowest", stage, middles, _quantiles_by(bins, time_ms, 1), opacity=0.3)
-        )
+        data.append(_points(f"{stage}, median", stage, middles, quantiles_by(bins, time_ms, 0.5)))
+        data.append(_points(f"{stage}, slowest", stage, middles, quantiles_by(bins, time_ms, 1), opacity=0.3))
     stalls = [stall for stall in report.stalls if stall.waited_for is None and (stall.time or not has_clock)]
     for cause in dict.fromkeys(stall.cause for stall in stalls):
         alike = [stall for stall in stalls if stall.cause == cause]
@@ -82,7 +80,7 @@ def _against_batch(steps: Steps) -> Chart:
         bins = size // (size.max() // _MOST_SIZES + 1)
         for name, share, dash in (("p50", 0.5, "solid"), ("p99", 0.99, "dot")):
             line = _points(
-                f"{stage} {name}", stage, medians_by(bins, size)[1], _quantiles_by(bins, time_ms, share)
+                f"{stage} {name}", stage, medians_by(bins, size)[1], quantiles_by(bins, time_ms, share)
             )
             data.append(line | {"mode": "lines+markers", "line": {"dash": dash, "width": 1.5}})
     layout = {"xaxis": _axis("batch size", rangemode="tozero"), "yaxis": _axis("ms", rangemode="tozero")}
@@ -136,8 +134,3 @@ def _colour_of(cause: str) -> str:
 
 def _axis(title: str, **more: str) -> dict[str, Any]:
     return {"title": {"text": title}, **more}
-
-
-def _quantiles_by(key: Column, values: Column, share: float) -> Column:
-    _, first, counts = np.unique(np.sort(key), return_index=True, return_counts=True)
-    return np.asarray(values[np.lexsort((values, key))][first + np.rint(share * (counts - 1)).astype(int)])
