@@ -4,7 +4,11 @@ ENGINE_PYTHON ?= python3.11
 TORCH ?= torch==2.13.0
 JOBS ?= 2
 
+# Installs skip compiling, since little of each package is ever imported. What is, must be cached.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n $(JOBS) --dist worksteal
 ENGINES := $(patsubst tests/engines/pins/%.txt,.venvs/%/installed,$(wildcard tests/engines/pins/*.txt))
 # Without micromamba, the tests use the nsys on PATH, or skip.
 NSYS := $(if $(shell command -v micromamba),.venvs/nsys/installed)
@@ -20,16 +24,16 @@ demo: .venv/installed-demo
 	$(BIN)/gpuprof-run --capture prefill:2,decode:5 $(BIN)/python examples/serve.py
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n $(JOBS)
+	$(PYTEST)
 
 test-engines: engines
-	tests/engines/loopback.sh $(BIN)/pytest -n $(JOBS) -m engines tests/engines
+	tests/engines/loopback.sh $(PYTEST) -m engines tests/engines
 
 test-gpu: .venv/installed-test-gpu
 	$(BIN)/pytest -m gpu tests/gpu
 
 test-installs: .venv/installed-dev
-	$(BIN)/pytest -n $(JOBS) -m installs tests/test_installs.py
+	$(PYTEST) -m installs tests/test_installs.py
 
 test-versions: test-python-3.10 test-python-3.12 test-python-3.13 test-torch-oldest test-torch-newest
 
@@ -75,8 +79,8 @@ engines: .venv/installed-dev $(ENGINES) $(NSYS)
 
 .venv/installed-%: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q '$(TORCH)'
-	$(BIN)/pip install -q -e '.[$*]'
+	$(BIN)/pip install -q --no-compile '$(TORCH)'
+	$(BIN)/pip install -q --no-compile -e '.[$*]'
 	touch $@
 
 .venvs/hta/installed:

@@ -1,5 +1,6 @@
 """Real, unmodified SGLang under gpuprof-run."""
 
+import functools
 import json
 import time
 from collections import Counter
@@ -34,21 +35,32 @@ def steps_of(run):
     return {c["file"]: [step["number"] for step in c["steps"]] for c in run.manifest["captures"]}
 
 
+@pytest.fixture(scope="module")
+def bare_tokens(tiny_llama, tmp_path_factory):
+    @functools.cache
+    def ask(version, *flags):
+        with sglang.serving(version, tiny_llama, tmp_path_factory.mktemp("bare"), flags) as server:
+            return [server.generate(prompt, 10) for prompt in PROMPTS]
+
+    return ask
+
+
 @pytest.mark.parametrize(
-    ("version", "flags", "ranks"),
+    ("flags", "ranks"),
     [
-        *[(version, [], ["TP-0"]) for version in VERSIONS],
-        *[(version, ["--disable-overlap-schedule"], ["TP-0"]) for version in VERSIONS],
-        *[(version, ["--tp=2"], ["TP-0", "TP-1"]) for version in VERSIONS],
-        *[(version, ["--pp-size=2"], ["TP-0-PP-0", "TP-0-PP-1"]) for version in VERSIONS],
+        ([], ["TP-0"]),
+        (["--disable-overlap-schedule"], ["TP-0"]),
+        (["--tp=2"], ["TP-0", "TP-1"]),
+        (["--pp-size=2"], ["TP-0-PP-0", "TP-0-PP-1"]),
     ],
     ids=str,
 )
+@pytest.mark.parametrize("version", VERSIONS)
 def test_server_gives_the_same_tokens_and_exactly_the_steps_asked_for(
-    version, flags, ranks, tiny_llama, tmp_path
+    version, flags, ranks, bare_tokens, tiny_llama, tmp_path
 ):
-    with sglang.serving(version, tiny_llama, tmp_path, flags) as bare:
-        expected_tokens = [bare.generate(prompt, 10) for prompt in PROMPTS]
+    # Of these flags, only tensor parallelism changes the arithmetic.
+    expected_tokens = bare_tokens(version, *{"--tp=2"}.intersection(flags))
     assert len({token for tokens in expected_tokens for token in tokens}) > 10
 
     run = RunFolder(tmp_path / "run")

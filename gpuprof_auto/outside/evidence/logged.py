@@ -12,7 +12,6 @@ from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, UNKNOWN_COUNT
 
 _SMALLEST_RING = 10_000  # spans; a log with fewer has lost none
-_LONGEST_WARM_UP = 1000  # steps
 _FALLS_ASLEEP = ("memory_saver.pause", "memory.sleep")
 _WAKES = ("memory_saver.resume", "memory.wake_up", "memory.update_weights")
 
@@ -37,7 +36,7 @@ def read_logged(member: Member, log: StepLog) -> Logged | None:
         waits=Cover(waits["start_ns"], waits["end_ns"]),
         put_aside=_put_aside(log, int(steps.end_ns.max())),
         stacks=[StackSample(int(s["start_ns"]), s["text"].decode(errors="replace")) for s in log.stacks],
-        has_come_round=bool(steps.number[0] > _LONGEST_WARM_UP),
+        has_come_round=bool(log.steps["number"][0] > 1),
     )
 
 

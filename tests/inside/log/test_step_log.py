@@ -97,6 +97,7 @@ def test_totals_survive_the_ring_coming_round(project):
     assert 5000 < len(log.steps) < 6000
     assert log.steps["number"].tolist() == list(range(20_001 - len(log.steps), 20_001))
     assert worker["steps"] == {"decode": 20_000}
+    assert f"came round: it begins at step {log.steps['number'][0]:,}" in run.json("report")["notes"][0]
     assert worker["step_time_ms"]["decode"] > (log.steps["end_ns"] - log.steps["start_ns"]).sum() / 1e6
 
 
