@@ -113,7 +113,9 @@ def _parse_table(document: dict[str, Any]) -> ProbeTable:
     if "version" not in document:
         raise InputError(f"the table must begin with `version = {TABLE_VERSION}`")
     if document["version"] != TABLE_VERSION:
-        raise InputError(f"version is {document['version']!r}; this gpuprof reads version {TABLE_VERSION}")
+        raise InputError(
+            f"version is {document['version']!r}; this gpuprof reads `version = {TABLE_VERSION}`"
+        )
     top = _parse_keys(document, _TABLE_KEYS)
     if not top.get("probe"):
         raise InputError("it has no [[probe]] entry")

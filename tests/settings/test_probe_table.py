@@ -19,7 +19,7 @@ def test_a_table_reads_the_same_from_windows(content, tmp_path):
     ("content", "message"),
     [
         (b"", "must begin with `version = 1`"),
-        (b"version = 2", "this gpuprof reads version 1"),
+        (b"version = 2", "this gpuprof reads `version = 1`"),
         (b"version = 1", "no [[probe]] entry"),
         (b"version = 1\n[probe]\nat = 'a:b'", "double brackets"),
         (b"version = 1\n[[probe]]\nname = 'x'", "entry 1: it needs at"),

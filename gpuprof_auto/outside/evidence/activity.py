@@ -56,6 +56,8 @@ class Collectives:
     step: Column
     piece: Column
     end_ns: Column
+    lead_ns: Column  # from its launch to its end
+    follows_sync: Column  # its launch may have had to wait for the one before
     total_wait_ns: Column
     total_compute_ns: Column
     total_uneven_ns: Column  # in the kernels whose work may differ between the ranks of one batch

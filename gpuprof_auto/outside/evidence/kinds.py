@@ -44,5 +44,9 @@ def kind_of_layer(span: str) -> str | None:
     return _INDEX.sub("*", span) if _LAYER_PATH.fullmatch(span) else None
 
 
+def replays_graph(call: str) -> bool:
+    return "GraphLaunch" in call
+
+
 def waits_for_gpu(call: str) -> bool:
     return bool(_BLOCKING_CALL.match(call))

@@ -7,7 +7,13 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Collectives, GpuTime, Traced
 from gpuprof_auto.outside.evidence.intervals import Cover, Nesting
-from gpuprof_auto.outside.evidence.kinds import UNEVEN_KINDS, kind_of_layer, kind_of_work, waits_for_gpu
+from gpuprof_auto.outside.evidence.kinds import (
+    UNEVEN_KINDS,
+    kind_of_layer,
+    kind_of_work,
+    replays_graph,
+    waits_for_gpu,
+)
 from gpuprof_auto.outside.evidence.labels import Labelled, find_steps, is_step_label, stage_of_capture
 from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.processes import Process
@@ -98,7 +104,7 @@ class _Reader:
         # A trace does not say when the engine was idle, but only a prefill can follow that.
         follows_idle = (np.diff(self._piece_at(start_ns), prepend=-1) != 0) | (stage == PREFILL)
         calls = self._on_host(RUNTIME, DRIVER)
-        replays = calls[self._is_named(calls, lambda name: "GraphLaunch" in name)]
+        replays = calls[self._is_named(calls, replays_graph)]
         return Steps(
             number=np.array(numbers if len(numbers) == len(stage) else range(1, len(stage) + 1)),
             stage=stage,
@@ -183,11 +189,23 @@ class _Reader:
             else self._step_at(found.start_ns)
         )
         order = np.argsort(found.end_ns, kind="stable")
-        found = found[order]
+        found, launch_ns = found[order], self._launches_of_collectives()[order]
+        calls = self._on_host(RUNTIME, DRIVER)
+        syncs = np.searchsorted(np.sort(calls.end_ns[self._is_named(calls, waits_for_gpu)]), launch_ns)
+        follows_sync = (np.diff(syncs, prepend=-1) != 0) | (launch_ns == found.start_ns)
         uneven = compute[self._is_named(compute, lambda name: kind_of_work(name) in UNEVEN_KINDS)]
         totals = (Cover(e.start_ns, e.end_ns).until(found.end_ns) for e in (found, compute, uneven))
         names = np.array(self._names, object)[found.name]
-        return Collectives(names, step[order], self._piece_at(found.start_ns), found.end_ns, *totals)
+        piece, lead_ns = self._piece_at(found.start_ns), found.end_ns - launch_ns
+        return Collectives(names, step[order], piece, found.end_ns, lead_ns, follows_sync, *totals)
+
+    def _launches_of_collectives(self) -> Column:
+        """Its own start, for one with no launch of its own: on a CPU, or in a graph."""
+        if not self._communicates.any():
+            return self._collectives.start_ns
+        calls = self._trace.events[self._process.call[self._communicates]]
+        is_replayed = self._is_named(calls, replays_graph)
+        return np.where(is_replayed, self._collectives.start_ns, self._launch_ns[self._communicates])
 
     def _step_at(self, time_ns: Column) -> Column:
         """What follows a step's label, such as sampling, is still that step's."""

@@ -15,6 +15,7 @@ from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.merge.clocks import best_slip
 from gpuprof_auto.outside.ranks import lateness
 from gpuprof_auto.outside.ranks.lateness import FEWEST_STEPS, Lateness, judge_group, over_peers
+from gpuprof_auto.outside.ranks.launches import bounds_of_lag
 from gpuprof_auto.outside.ranks.opinions import TRACES, Hearing, largest_excess, more_load, not_slow, slow
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import in_ms
@@ -31,6 +32,8 @@ class _Parts(NamedTuple):
     wait_ns: Column
     compute_ns: Column
     uneven_ns: Column
+    least_lag_ns: Column
+    most_lag_ns: Column
     step: Column
 
 
@@ -56,9 +59,10 @@ def _hear(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool) ->
     more_compute_ns = over_peers(parts.compute_ns)
     compute_ns = np.sort(parts.compute_ns, axis=0)[(len(by_rank) - 1) // 2]
     on_device, _ = judge_group(more_compute_ns, compute_ns, lateness.DEVICE_THRESHOLD)
-    less_wait_ns, length_ns = -over_peers(parts.wait_ns), np.median(parts.length_ns, axis=0)
-    on_host, _ = judge_group(less_wait_ns - more_compute_ns.clip(min=0), length_ns, lateness.HOST_THRESHOLD)
-    overall, rotating_ns = judge_group(less_wait_ns, length_ns, lateness.HOST_THRESHOLD)
+    of_device_ns, length_ns = more_compute_ns.clip(min=0), np.median(parts.length_ns, axis=0)
+    lag_ns = (-over_peers(parts.wait_ns) - of_device_ns).clip(parts.least_lag_ns, parts.most_lag_ns)
+    on_host, _ = judge_group(lag_ns, length_ns, lateness.HOST_THRESHOLD)
+    overall, rotating_ns = judge_group(lag_ns + of_device_ns, length_ns, lateness.HOST_THRESHOLD)
     steps = [Steps.join([trace.steps for trace in traces]) for traces in by_rank]
     more_uneven_ns = over_peers(parts.uneven_ns)
     hearing = Hearing(rotating_ns=rotating_ns if is_by_step else None)
@@ -132,7 +136,8 @@ def _between(traces: list[Traced], cuts: Column) -> _Parts:
     is_in_one_piece = ~np.diff(at_cuts("piece")).any(axis=0)
     totals = map(at_cuts, ("end_ns", *_TOTALS))
     amounts = (np.diff(total)[:, is_in_one_piece].astype(float) for total in totals)
-    return _Parts._make([*amounts, at_cuts("step")[:, 1:][:, is_in_one_piece].clip(min=0)])
+    bounds = (bound[:, is_in_one_piece] for bound in bounds_of_lag([t.collectives for t in traces], cuts))
+    return _Parts._make([*amounts, *bounds, at_cuts("step")[:, 1:][:, is_in_one_piece].clip(min=0)])
 
 
 def _whole(traces: list[Traced]) -> _Parts:
@@ -141,7 +146,8 @@ def _whole(traces: list[Traced]) -> _Parts:
 
     length_ns = at_the_end("end_ns") - [trace.steps.start_ns[:1] for trace in traces]
     amounts = (total.astype(float) for total in (length_ns, *map(at_the_end, _TOTALS)))
-    return _Parts._make([*amounts, np.zeros((len(traces), 1), int)])
+    unbounded = np.full((len(traces), 1), np.inf)
+    return _Parts._make([*amounts, -unbounded, unbounded, np.zeros((len(traces), 1), int)])
 
 
 def _where(by_rank: list[tuple[Traced, ...]], index: int, late: Lateness | None) -> str:

@@ -137,6 +137,16 @@ def test_traces_tell_the_gpu_from_the_host_from_the_load(cause, tmp_path):
     )
 
 
+@pytest.mark.parametrize(("lag_ms", "found"), [(0.5, []), (5, [(1, "host")])])
+def test_a_lag_counts_once_though_every_collective_of_a_host_bound_step_waits_for_it(lag_ms, found, tmp_path):
+    kernels = [kernel._replace(us=10, launch_us=1000 * n) for n, kernel in enumerate(2 * LAYERS)]
+    schedule_us = jittered(300, (4, 20))
+    schedule_us[1] += 1000 * lag_ms
+    verdict = judge(simulated_traces.write_ranks(tmp_path, kernels, np.ones((4, 20)), schedule_us))
+    assert (verdict.verdict, slow_ranks(verdict)) == ("slow_rank" if found else "healthy", found)
+    assert not found or verdict.ranks[0].cost_ms_per_step == pytest.approx(lag_ms, rel=0.15)
+
+
 def test_rank_7_is_the_first_suspect_of_one_real_training_step(real_traces):
     verdict = RunFolder(real_traces / "kineto/training-8-ranks").json("ranks", expect=3)
     assert [rank["rank"] for rank in verdict["ranks"]][::7] == [7, 1]
