@@ -7,9 +7,10 @@ import signal
 import subprocess
 import time
 
+import psutil
 import pytest
 
-from tests.support.programs import RunFolder, clean_environment
+from tests.support.programs import RunFolder, clean_environment, eventually
 from tests.support.snippets import DECODE, TOKEN_LOOP
 
 COUNT_SIGNALS = """
@@ -108,6 +109,16 @@ def test_a_killed_launcher_leaves_the_program_running_and_the_run_finishable(pro
     summaries = [project.run("gpuprof", "finish", "run").stderr for _ in range(2)]
     assert summaries[0] == summaries[1] and "3 decode steps" in summaries[0]
     assert RunFolder(project.path / "run").trace().steps == [DECODE] * 3
+
+
+def test_traces_appear_meanwhile_and_the_launcher_holds_neither_them_nor_a_zombie(project):
+    project.write("main.py", TOKEN_LOOP, "generate(); input()")
+    with start(project, "--capture=decode:3", stdin=subprocess.PIPE, stderr=subprocess.PIPE) as launcher:
+        assert any("3 decode steps" in line for line in launcher.stderr)
+        process = psutil.Process(launcher.pid)
+        assert not any("arrow" in library.path for library in process.memory_maps())
+        eventually(lambda: len(process.children()) == 2)  # the program and the witness
+        launcher.communicate("\n")
 
 
 def test_a_closed_standard_error_does_not_change_the_exit_status(project):

@@ -37,11 +37,16 @@ class Command(click.Command):
         raise SystemExit(2)
 
 
-@contextmanager
-def long_work() -> Iterator[None]:
-    """Import NumPy and Arrow within this block, since they read these variables as they load."""
+def keep_libraries_light() -> None:
+    """NumPy and Arrow read these variables as they load."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we never use them, and they spin as they start
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own keeps 40 MB of freed memory
+
+
+@contextmanager
+def long_work() -> Iterator[None]:
+    """Import NumPy and Arrow within this block."""
+    keep_libraries_light()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that unfinished files are removed
     with progress.shown():
         yield

@@ -5,9 +5,9 @@ import shlex
 import shutil
 from typing import NoReturn
 
-from gpuprof_auto.outside.cli.common import say
+from gpuprof_auto.outside.cli.common import keep_libraries_light, say
 from gpuprof_auto.outside.cli.ending import end_run
-from gpuprof_auto.outside.finish.finish import publishing_meanwhile
+from gpuprof_auto.outside.finish.meanwhile import publishing_meanwhile
 from gpuprof_auto.outside.launch.child import Child, exit_like
 from gpuprof_auto.outside.launch.environment import NoRunDirectory, prepare_run, tell_outer_run
 from gpuprof_auto.outside.launch.nsys import ChildUnderNsys, find_nsys, nsys_command
@@ -30,6 +30,7 @@ def launch(command: tuple[str, ...], environ: dict[str, str]) -> NoReturn:
         returncode = _start(command, environ | {"GPUPROF_DISABLE": "1"}).wait()
         say(warning.replace("runs", "ran", 1))
         exit_like(returncode)
+    keep_libraries_light()
     with publishing_meanwhile(run, say):
         returncode = child.wait()
     try:

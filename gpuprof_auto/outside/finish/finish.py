@@ -1,8 +1,7 @@
-"""The work after a run, which can be repeated, and the part of it that is done while the run goes on."""
+"""The work after a run, which can be repeated, and begun while the run goes on."""
 
 import fcntl
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -24,75 +23,52 @@ from gpuprof_auto.outside.finish.outcomes import capture_outcomes
 from gpuprof_auto.outside.finish.phases import read_phases
 from gpuprof_auto.outside.finish.preflight import read_preflight
 from gpuprof_auto.outside.finish.publish import Publisher
-from gpuprof_auto.outside.finish.summary import describe_news
 from gpuprof_auto.rundir import records
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.tally import read_tally
-
-_POLL_S = 1
 
 
 def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = True) -> Manifest:
     """Publish the captures and rebuild run.json. Until the run has `ended`, open windows are left alone."""
     read_manifest(run)  # refuses a folder that is not a run, before anything is put in it
-    with _locked(run):
-        start = read_manifest(run)
-        logs = read_journals(run)
-        published = Publisher(run).publish(logs, ended)
-        workers = sorted(_workers(logs), key=lambda worker: worker.rank)
-        captures = [outcome for log in logs for outcome in capture_outcomes(log, published, ended)]
-        if ended and not captures:
-            captures = _unarmed_windows(start, workers)
-        merges = merge_captures(run, start.recorded_settings(), logs, captures, start.merges, ended)
-        warnings = [warning for log in logs for warning in log.every(records.Warned)]
-        if ended and (with_steps := [log for log in logs if log.folder.step_log.exists()]):
-            from gpuprof_auto.outside.finish.timeline import write_timeline  # loads Arrow
+    run.create()
+    with locked(run):
+        return finish_locked_run(run, exit_status, ended)
 
-            with _as_warning(run.timeline, warnings):
-                warnings += write_timeline(run, with_steps)
-        manifest = msgspec.structs.replace(
-            start,
-            exit_status=start.exit_status if exit_status is None else exit_status,
-            versions=start.versions | _versions(logs),
-            engines={found.name: found.version for log in logs for found in log.every(records.EngineFound)},
-            ranks=workers,
-            probes=_probes(logs, start.probes.asked),
-            captures=sorted(captures, key=lambda capture: capture.rank or 0),
-            merges=merges,
-            timeline=run.timeline.name if run.timeline.exists() else None,
-            nsys_reports=collect_nsys_reports(run) if ended else start.nsys_reports,
-            phases=[phase for log in logs for phase in read_phases(log)],
-            preflight=read_preflight(logs, start.recorded_settings().preflight_threshold),
-            warnings=list(dict.fromkeys(warnings)),
-        )
-        with _as_warning(run.manifest, manifest.warnings):
-            write_manifest(run, manifest)
+
+def finish_locked_run(run: RunDirectory, exit_status: int | None = None, ended: bool = True) -> Manifest:
+    start = read_manifest(run)
+    logs = read_journals(run)
+    published = Publisher(run).publish(logs, ended)
+    workers = sorted(_workers(logs), key=lambda worker: worker.rank)
+    captures = [outcome for log in logs for outcome in capture_outcomes(log, published, ended)]
+    if ended and not captures:
+        captures = _unarmed_windows(start, workers)
+    merges = merge_captures(run, start.recorded_settings(), logs, captures, start.merges, ended)
+    warnings = [warning for log in logs for warning in log.every(records.Warned)]
+    if ended and (with_steps := [log for log in logs if log.folder.step_log.exists()]):
+        from gpuprof_auto.outside.finish.timeline import write_timeline  # loads Arrow
+
+        with _as_warning(run.timeline, warnings):
+            warnings += write_timeline(run, with_steps)
+    manifest = msgspec.structs.replace(
+        start,
+        exit_status=start.exit_status if exit_status is None else exit_status,
+        versions=start.versions | _versions(logs),
+        engines={found.name: found.version for log in logs for found in log.every(records.EngineFound)},
+        ranks=workers,
+        probes=_probes(logs, start.probes.asked),
+        captures=sorted(captures, key=lambda capture: capture.rank or 0),
+        merges=merges,
+        timeline=run.timeline.name if run.timeline.exists() else None,
+        nsys_reports=collect_nsys_reports(run) if ended else start.nsys_reports,
+        phases=[phase for log in logs for phase in read_phases(log)],
+        preflight=read_preflight(logs, start.recorded_settings().preflight_threshold),
+        warnings=list(dict.fromkeys(warnings)),
+    )
+    with _as_warning(run.manifest, manifest.warnings):
+        write_manifest(run, manifest)
     return manifest
-
-
-@contextmanager
-def publishing_meanwhile(run: RunDirectory, announce: Callable[[str], None]) -> Iterator[None]:
-    """A server may run for days, so its traces appear as soon as they are complete."""
-    stopped = threading.Event()
-
-    def publish() -> None:
-        seen_bytes, announced = 0, set()
-        while not stopped.wait(_POLL_S):
-            with suppress(Exception):  # the final pass meets it again, and reports it
-                written_bytes = sum(folder.journal.stat().st_size for folder in run.process_folders())
-                if written_bytes == seen_bytes:
-                    continue
-                seen_bytes = written_bytes
-                for line in describe_news(finish_run(run, ended=False)):
-                    if line not in announced and not stopped.is_set():
-                        announced.add(line)
-                        announce(line)
-
-    threading.Thread(target=publish, daemon=True).start()
-    try:
-        yield
-    finally:
-        stopped.set()
 
 
 @contextmanager
@@ -106,8 +82,7 @@ def _as_warning(path: Path, warnings: list[records.Warned]) -> Iterator[None]:
 
 
 @contextmanager
-def _locked(run: RunDirectory) -> Iterator[None]:
-    run.create()
+def locked(run: RunDirectory) -> Iterator[None]:
     with run.finish_lock.open("w") as file:
         with suppress(OSError):  # some cluster file systems have no locks
             fcntl.flock(file, fcntl.LOCK_EX)
