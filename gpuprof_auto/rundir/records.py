@@ -44,6 +44,13 @@ class ProbeMissing:
 
 
 @dataclass(frozen=True)
+class LayersNamed:
+    """The first parts of the paths that --layers gives to spans, which tell those from the program's own."""
+
+    heads: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Warned:
     name: str
     message: str
@@ -146,6 +153,7 @@ Record = (
     | EngineFound
     | ProbeAttached
     | ProbeMissing
+    | LayersNamed
     | Warned
     | WorkerReady
     | CaptureStarted

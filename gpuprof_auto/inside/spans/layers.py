@@ -7,10 +7,11 @@ import weakref
 from typing import Any
 
 from gpuprof_auto.inside import torch_api
-from gpuprof_auto.inside.guard import Fuse, warn
+from gpuprof_auto.inside.guard import Fuse, note, warn
 from gpuprof_auto.inside.patches import Patch
 from gpuprof_auto.inside.spans.span import OpenSpan, Span
 from gpuprof_auto.inside.spans.wrappers import Args, Kwargs, Scope, wrap
+from gpuprof_auto.rundir.records import LayersNamed
 from gpuprof_auto.settings.options import Settings
 
 
@@ -26,6 +27,7 @@ class LayerSpans(Scope):
         self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._named_for: tuple[int, bool] | None = None
         self._spans: dict[int, Span | None] = {}  # by id, since a module need not be hashable
+        self._noted_heads: set[str] = set()
         self._is_pinned = self._has_compiled = False
         self.set_recording(None)
 
@@ -77,13 +79,17 @@ class LayerSpans(Scope):
 
     def _name_children(self, root: Any) -> None:
         assert self._named_for is not None
-        depth, nvtx = self._named_for
+        (depth, nvtx), heads = self._named_for, set()
         for path, module in root.named_modules():
             if id(module) not in self._spans:
                 weakref.finalize(module, self._spans.pop, id(module), None)
             path = path.replace("_orig_mod.", "")  # torch.compile's wrapper
             is_shown = path and path.count(".") < depth
             self._spans[id(module)] = Span(path, nvtx=nvtx, is_logged=False) if is_shown else None
+            heads.add(path.partition(".")[0])
+        if heads := heads - self._noted_heads - {""}:
+            self._noted_heads |= heads
+            note(LayersNamed(tuple(sorted(heads))))
 
 
 layers = LayerSpans()

@@ -24,7 +24,6 @@ _KINDS = {
         "elementwise": r"elementwise|triton_poi|^aten::(add|sub|mul|div|neg|pow|sin|cos|exp|where)_?$",
     }.items()
 }
-_LAYER_PATH = re.compile(r"\w+(\.\w+)*")
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 _BLOCKING_CALL = re.compile(r"(cuda|hip|cu)(\w*Synchronize|Memcpy)")
 
@@ -39,9 +38,9 @@ def kind_of_work(name: str) -> str:
     return "other"
 
 
-def kind_of_layer(span: str) -> str | None:
-    """model.layers.*.mlp, for a span that could be a module's path."""
-    return _INDEX.sub("*", span) if _LAYER_PATH.fullmatch(span) else None
+def kind_of_layer(path: str) -> str:
+    """Such as model.layers.*.mlp."""
+    return _INDEX.sub("*", path)
 
 
 def replays_graph(call: str) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from gpuprof_auto.errors import InputError
@@ -21,7 +22,7 @@ from gpuprof_auto.outside.traces.model import GPU_WORK, KERNEL, Trace
 from gpuprof_auto.outside.traces.origin import Origin
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.names import Rank
-from gpuprof_auto.rundir.records import ProcessStarted, WorkerReady
+from gpuprof_auto.rundir.records import LayersNamed, ProcessStarted, WorkerReady
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Run:
     manifest: Manifest
     workers: list[tuple[Member, ProcessLog]]
     others: list[ProcessLog]  # such as the front end
+
+    @cached_property
+    def layer_heads(self) -> set[str]:
+        logs = [*(log for _, log in self.workers), *self.others]
+        return {head for log in logs for named in log.every(LayersNamed) for head in named.heads}
 
 
 @dataclass(frozen=True)
@@ -104,13 +110,13 @@ class Sources:
         origin, processes = Origin.from_name(file).with_header(trace.header), list(split_by_process(trace))
         capture = next((c for c in run.manifest.captures if c.file == file.name), None) if run else None
         numbers = [step.number for step in capture.steps] if capture else []
-        probed = {probe.name for probe in run.manifest.probes.attached} if run else None
+        layer_heads = run.layer_heads if run else set()
         traced = []
         for index, process in enumerate(processes):
             member = _worker_of(
                 run, trace, process, capture.rank if capture else None
             ) or self._roster.member(*_place_and_rank(origin, index, len(processes)), origin.host)
-            traced.append(read_traced(trace, process, member, origin.capture, numbers, probed))
+            traced.append(read_traced(trace, process, member, origin.capture, numbers, layer_heads))
         return _describe_file(file, trace, traced), traced
 
 

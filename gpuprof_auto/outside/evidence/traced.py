@@ -34,10 +34,10 @@ def read_traced(
     member: Member,
     capture: str,
     numbers: list[int],
-    known_spans: set[str] | None,
+    layer_heads: set[str],
 ) -> Traced:
-    """`numbers` are those of its steps, if known. Given `known_spans`, other spans are taken for layers."""
-    return _Reader(trace, process, capture).read(member, numbers, known_spans)
+    """`numbers` are those of its steps, if known. `layer_heads` are what the paths of layers begin with."""
+    return _Reader(trace, process, capture).read(member, numbers, layer_heads)
 
 
 class _Reader:
@@ -63,15 +63,12 @@ class _Reader:
         self._labelled = labelled or self._pieces_as_steps()
         self._step_of_work = self._step_at(self._launch_ns)
 
-    def read(self, member: Member, numbers: list[int], known_spans: set[str] | None) -> Traced:
+    def read(self, member: Member, numbers: list[int], layer_heads: set[str]) -> Traced:
         busy_ns, exposed_ns, compute_ns, communication_ns = self._gpu_time()
         steps = self._steps(numbers, busy_ns)
         idle, step_of_idle = self._idle(steps)
         idle_ns = self._by_step(step_of_idle, idle.end_ns - idle.start_ns)
-        is_layer = self._is_named(
-            self._annotations,
-            lambda name: known_spans is not None and name not in known_spans and kind_of_layer(name),
-        )
+        is_layer = self._is_named(self._annotations, lambda name: name.partition(".")[0] in layer_heads)
         spans = self._spans(self._annotations[~is_layer], steps)
         zero_ns = self._trace.base_ns
         return Traced(
@@ -178,7 +175,7 @@ class _Reader:
             )
             time_ns = total_ns[end] - total_ns[first]
         used, name = np.unique(layers.name, return_inverse=True)
-        kinds = [kind_of_layer(self._names[code]) or "" for code in used]
+        kinds = [kind_of_layer(self._names[code]) for code in used]
         return Breakdown.of(kinds, name, self._step_at(layers.start_ns), time_ns)
 
     def _totals_at_collectives(self) -> Collectives:

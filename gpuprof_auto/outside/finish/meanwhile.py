@@ -53,6 +53,7 @@ def _publish_in_a_fork(run: RunDirectory) -> list[str]:
         if is_fork:
             try:
                 reader.close()
+                os.nice(10)  # the program comes first
                 json.dump(list(describe_news(finish_locked_run(run, ended=False))), writer)
                 writer.close()
             finally:

@@ -11,7 +11,7 @@ import numpy as np
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
 from gpuprof_auto.outside.finish.manifest import read_manifest
-from gpuprof_auto.outside.steps.reader import StepLog, read_step_log
+from gpuprof_auto.outside.steps.reader import read_step_log
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.records import ProcessStarted, WorkerReady
 from gpuprof_auto.rundir.tally import read_heartbeat_ns, read_tally
@@ -63,7 +63,7 @@ def rank_status(log: ProcessLog) -> RankStatus | None:
         worker.rank.number, worker.rank.label, process.host, process.pid, alive, "running", step, armed
     )
     with suppress(OSError, InputError):
-        _add_recent_steps(status, read_step_log(folder.step_log), is_local=folder.local_pid is not None)
+        _add_recent_steps(status, folder.step_log, is_local=folder.local_pid is not None)
     if not alive:
         status.state = "ended"
     elif folder.local_pid and _is_stopped(folder.local_pid):
@@ -73,20 +73,22 @@ def rank_status(log: ProcessLog) -> RankStatus | None:
     return status
 
 
-def _add_recent_steps(status: RankStatus, log: StepLog, is_local: bool) -> None:
+def _add_recent_steps(status: RankStatus, path: Path, is_local: bool) -> None:
+    now_ns = time.monotonic_ns() if is_local else time.time_ns()  # first, since reading outlasts many steps
+    log = read_step_log(path)
     records = np.concatenate([log.spans[log.spans["end_ns"] == 0], log.idle_spans, log.pauses])
     steps = log.steps
     if not status.alive:
         now_ns = max(int(r[end].max(initial=0)) for r in (records, steps) for end in ("start_ns", "end_ns"))
-    else:
-        now_ns = time.monotonic_ns() if is_local else time.time_ns() - log.header.unix_minus_monotonic_ns
+    elif not is_local:
+        now_ns -= log.header.unix_minus_monotonic_ns
     opened = [(int(r["start_ns"]), log.name(r["name"])) for r in records[records["end_ns"] == 0]]
     in_flight = [
         (int(s["start_ns"]), f"step {s['number']} ({STAGES[s['stage']]})")
         for s in steps[steps["end_ns"] == 0]
     ]
     status.open_spans = [
-        OpenSpan(name, round((now_ns - ns) / 1e9, 3)) for ns, name in sorted(opened + in_flight)
+        OpenSpan(name, round(max(now_ns - ns, 0) / 1e9, 3)) for ns, name in sorted(opened + in_flight)
     ]
     recent = steps[steps["end_ns"] > max(now_ns - _RECENT_NS, 0)]
     if len(recent):

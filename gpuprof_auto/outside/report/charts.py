@@ -18,6 +18,14 @@ _MOST_POINTS = 1500  # of one stage
 _MOST_SIZES = 200
 _MOST_SPANS = 8
 _COLOURS = dict(zip(STAGES, ("#d98a1f", "#2563b0", "#2f9e77", "#7a7f8a"), strict=True))
+_CAUSE_COLOURS = {
+    "gc": "#d6409f",
+    "compile": "#0e9aa7",
+    "cpu_starved": "#c0392b",
+    "waiting": "#7c4dcc",
+    "prefill": _COLOURS["prefill"],
+    "capture": _COLOURS["other"],
+}
 
 
 class Chart(NamedTuple):
@@ -69,7 +77,9 @@ def _over_time(report: Report, leaders: list[Activity], steps: Steps) -> Chart:
         )
     x_axis = {"type": "date"} if has_clock else _axis("step")
     return Chart(
-        "Step latency over time", data, {"xaxis": x_axis, "yaxis": _axis("ms", type="log", dtick="D2")}
+        "Step latency over time",
+        data,
+        {"xaxis": x_axis, "yaxis": _axis("ms", type="log", dtick="D2", tickformat=",~r")},
     )
 
 
@@ -127,9 +137,7 @@ def _as_text(name: str) -> str:
 
 
 def _colour_of(cause: str) -> str:
-    return {"prefill": _COLOURS["prefill"], "capture": _COLOURS["other"], "unknown": "#111"}.get(
-        cause, "#c0392b"
-    )
+    return _CAUSE_COLOURS.get(cause, "#111")
 
 
 def _axis(title: str, **more: str) -> dict[str, Any]:

@@ -48,7 +48,11 @@ def test_no_idle_moment_counts_twice_in_a_trace_without_steps(name, real_traces)
 
 
 def test_a_real_run_ends_with_its_answer(project):
-    project.write("main.py", TOKEN_LOOP, "for _ in range(5): generate()")
+    own_span = """
+        with_own_span = torch.profiler.record_function("no_layer")(torch.nn.functional.linear)
+        torch.nn.functional.linear = with_own_span
+    """
+    project.write("main.py", TOKEN_LOOP, own_span, "for _ in range(5): generate()")
     run = project.profile("--capture decode:3:start_step=12 --layers 1")
     assert "p99 ms" in run.stderr and run.stdout == "" and (run.directory / "report.html").exists()
     report = run.json("report")
