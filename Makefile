@@ -3,6 +3,7 @@ PYTHON ?= python3
 ENGINE_PYTHON ?= python3.11
 TORCH ?= torch==2.13.0
 JOBS ?= 2
+ENGINE_TESTS ?= engines
 
 # Installs skip compiling, since little of each package is ever imported. What is, must be cached.
 unexport PYTHONDONTWRITEBYTECODE
@@ -27,7 +28,7 @@ test: .venv/installed-dev
 	$(PYTEST)
 
 test-engines: engines
-	tests/engines/loopback.sh $(PYTEST) -m engines tests/engines
+	tests/engines/loopback.sh $(PYTEST) -m '$(ENGINE_TESTS)' tests/engines
 
 test-gpu: .venv/installed-test-gpu
 	$(BIN)/pytest -m gpu tests/gpu

@@ -14,7 +14,7 @@ from tests.support.programs import BIN, RunFolder, Trace, eventually
 pytestmark = pytest.mark.engines
 
 
-@pytest.mark.parametrize("engine", ["sglang", "vllm"])
+@pytest.mark.parametrize("engine", ["sglang", pytest.param("vllm", marks=pytest.mark.exhaustive)])
 def test_two_ranks_are_captured_live_and_a_frozen_one_is_named(engine, tiny_llama, tmp_path):
     run = RunFolder(tmp_path / "run")
     launcher = ["gpuprof-run", "-o", run.directory]

@@ -45,22 +45,30 @@ def bare_tokens(tiny_llama, tmp_path_factory):
     return ask
 
 
+LAYOUTS = {
+    "--disable-overlap-schedule": ["TP-0"],
+    "--tp=2": ["TP-0", "TP-1"],
+    "--pp-size=2": ["TP-0-PP-0", "TP-0-PP-1"],
+}
+
+
 @pytest.mark.parametrize(
-    ("flags", "ranks"),
+    ("version", "flags", "ranks"),
     [
-        ([], ["TP-0"]),
-        (["--disable-overlap-schedule"], ["TP-0"]),
-        (["--tp=2"], ["TP-0", "TP-1"]),
-        (["--pp-size=2"], ["TP-0-PP-0", "TP-0-PP-1"]),
+        ("0.5.4", [], ["TP-0"]),
+        *[
+            pytest.param("0.5.4", [flag], ranks, marks=pytest.mark.exhaustive)
+            for flag, ranks in LAYOUTS.items()
+        ],
+        ("1.0.1", [], ["TP-0"]),
+        *[("1.0.1", [flag], ranks) for flag, ranks in LAYOUTS.items()],
     ],
     ids=str,
 )
-@pytest.mark.parametrize("version", VERSIONS)
 def test_server_gives_the_same_tokens_and_exactly_the_steps_asked_for(
     version, flags, ranks, bare_tokens, tiny_llama, tmp_path
 ):
-    # Of these flags, only tensor parallelism changes the arithmetic.
-    expected_tokens = bare_tokens(version, *{"--tp=2"}.intersection(flags))
+    expected_tokens = bare_tokens(version, *(flags if len(ranks) > 1 else []))  # splitting changes rounding
     assert len({token for tokens in expected_tokens for token in tokens}) > 10
 
     run = RunFolder(tmp_path / "run")
@@ -184,7 +192,7 @@ def test_batch_overlap_operations_have_one_span_each(version, project, nvtx_list
     assert sorted(found.name for found in nvtx_listener.ranges()) == sorted(expected)
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", ["1.0.1", pytest.param("0.5.4", marks=pytest.mark.exhaustive)])
 def test_idle_minute_nvtx_flag_and_the_engines_own_profiler(version, tiny_llama, tmp_path, nvtx_listener):
     run = RunFolder(tmp_path / "run")
     options = "--capture decode:12,decode:1000:start_step=100"

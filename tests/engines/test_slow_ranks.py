@@ -44,6 +44,7 @@ def test_a_delayed_rank_is_named_by_its_log_and_by_its_traces(project, tiny_llam
     assert "Rank 1 on" in log
 
 
+@pytest.mark.exhaustive
 def test_no_rank_is_named_without_a_delay_and_each_is_benchmarked_once(project, tiny_llama):
     run, _ = serve(project, tiny_llama, ["--preflight-threshold=0.1"], SGLANG_DETECT_SLOW_RANK="1")
     assert run.json("ranks")["verdict"] == "healthy"

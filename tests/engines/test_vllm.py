@@ -31,7 +31,7 @@ def replies(result):
     return [line for line in result.stdout.splitlines() if line.startswith("REPLY")]
 
 
-@pytest.mark.parametrize("mode", ["eager", "compile"])
+@pytest.mark.parametrize("mode", ["eager", pytest.param("compile", marks=pytest.mark.exhaustive)])
 def test_offline(project, tiny_llama, mode):
     project.write("main.py", OFFLINE)
     command = ("python", "main.py", tiny_llama, mode)
