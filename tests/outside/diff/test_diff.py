@@ -38,7 +38,8 @@ def test_real_runs_show_the_span_and_the_flag_that_changed(project):
     diff = old.json("diff", new.directory, "--fail-above", "3%", expect=1)
     assert diff["stages"]["decode"]["spans"][0]["name"] == "sample"
     assert diff["differences"] == [{"name": "--slow", "old": None, "new": "(given)"}]
-    assert "faster" in new.gpuprof("diff", old.directory, "--fail-above=3%").stdout
+    backwards = new.gpuprof("diff", old.directory, "--fail-above=3%").stdout
+    assert "faster" in backwards and backwards.split()[-3:] == ["--slow", "(given)", "(none)"]
 
 
 @pytest.mark.parametrize(("limit", "status"), [([], 0), (["--fail-above=3%"], 1), (["--fail-above= 8 "], 0)])
