@@ -19,8 +19,11 @@ def diff_text(diff: Diff) -> Iterator[str | Table]:
     yield _table(
         "Kernels or operators in a whole trace, at unknown load, ms", "name", diff.whole_trace_kernels
     )
-    rows = ((d.name, d.old or "(none)", d.new or "(none)") for d in diff.differences)
-    yield Table("What differs", ["", "old", "new"], [list(row) for row in rows])
+    yield Table(
+        "What differs",
+        ["", "old", "new"],
+        [[d.name, d.old or "(none)", d.new or "(none)"] for d in diff.differences],
+    )
 
 
 def _sentence(name: str, stage: StageChange, source: str) -> str:

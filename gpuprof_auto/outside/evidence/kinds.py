@@ -43,9 +43,5 @@ def kind_of_layer(path: str) -> str:
     return _INDEX.sub("*", path)
 
 
-def replays_graph(call: str) -> bool:
-    return "GraphLaunch" in call
-
-
 def waits_for_gpu(call: str) -> bool:
     return bool(_BLOCKING_CALL.match(call))

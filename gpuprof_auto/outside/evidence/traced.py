@@ -7,13 +7,7 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Collectives, GpuTime, Traced
 from gpuprof_auto.outside.evidence.intervals import Cover, Nesting
-from gpuprof_auto.outside.evidence.kinds import (
-    UNEVEN_KINDS,
-    kind_of_layer,
-    kind_of_work,
-    replays_graph,
-    waits_for_gpu,
-)
+from gpuprof_auto.outside.evidence.kinds import UNEVEN_KINDS, kind_of_layer, kind_of_work, waits_for_gpu
 from gpuprof_auto.outside.evidence.labels import Labelled, find_steps, is_step_label, stage_of_capture
 from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.processes import Process
@@ -21,7 +15,15 @@ from gpuprof_auto.outside.evidence.spans import Intervals, SpansOfSteps
 from gpuprof_auto.outside.evidence.steps import PREFILL, UNKNOWN, Breakdown, Steps, gaps_between
 from gpuprof_auto.outside.traces.collectives import find_collectives, is_collective
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column, map_rows
-from gpuprof_auto.outside.traces.model import ANNOTATION, DRIVER, OPERATOR, RUNTIME, Events, Trace
+from gpuprof_auto.outside.traces.model import (
+    ANNOTATION,
+    DRIVER,
+    OPERATOR,
+    RUNTIME,
+    Events,
+    Trace,
+    replays_graph,
+)
 
 _PIECE = "Trace"  # the category of the slice that torch draws over all that it recorded
 _YEAR_2001_NS = 10**18  # an earlier time counts from boot
@@ -44,6 +46,9 @@ class _Reader:
     def __init__(self, trace: Trace, process: Process, capture: str) -> None:
         self._trace, self._process, self._capture, self._names = trace, process, capture, trace.names.all
         self._annotations = self._on_host(ANNOTATION)
+        calls = self._on_host(RUNTIME, DRIVER)
+        self._replays = calls[self._is_named(calls, replays_graph)]
+        self._syncs = calls[self._is_named(calls, waits_for_gpu)]
         self._work = trace.events[process.work]
         self._launch_ns = np.where(
             process.call == NOT_FOUND, self._work.start_ns, trace.events.start_ns[process.call]
@@ -100,8 +105,6 @@ class _Reader:
         start_ns, end_ns, _, stage, batch_size, tokens, context = self._labelled
         # A trace does not say when the engine was idle, but only a prefill can follow that.
         follows_idle = (np.diff(self._piece_at(start_ns), prepend=-1) != 0) | (stage == PREFILL)
-        calls = self._on_host(RUNTIME, DRIVER)
-        replays = calls[self._is_named(calls, replays_graph)]
         return Steps(
             number=np.array(numbers if len(numbers) == len(stage) else range(1, len(stage) + 1)),
             stage=stage,
@@ -113,7 +116,7 @@ class _Reader:
             gap_ns=gaps_between(start_ns, end_ns, follows_idle),
             follows_idle=follows_idle,
             device_ns=busy_ns if len(self._work) else np.full(len(stage), UNKNOWN),
-            graph_replays=self._by_step(self._step_at(replays.start_ns), np.ones(len(replays))),
+            graph_replays=self._by_step(self._step_at(self._replays.start_ns), np.ones(len(self._replays))),
             is_captured=np.zeros(len(stage), bool),
         )
 
@@ -147,8 +150,7 @@ class _Reader:
         is_span = self._is_named(
             annotations, lambda name: not is_step_label(name) and not is_collective(name)
         )
-        calls = self._on_host(RUNTIME, DRIVER)
-        parts = annotations[is_span], calls[self._is_named(calls, waits_for_gpu)]
+        parts = annotations[is_span], self._syncs
         columns = (
             np.concatenate([getattr(p, c) for p in parts]) for c in ("name", "start_ns", "end_ns", "track")
         )
@@ -187,8 +189,7 @@ class _Reader:
         )
         order = np.argsort(found.end_ns, kind="stable")
         found, launch_ns = found[order], self._launches_of_collectives()[order]
-        calls = self._on_host(RUNTIME, DRIVER)
-        syncs = np.searchsorted(np.sort(calls.end_ns[self._is_named(calls, waits_for_gpu)]), launch_ns)
+        syncs = np.searchsorted(np.sort(self._syncs.end_ns), launch_ns)
         follows_sync = (np.diff(syncs, prepend=-1) != 0) | (launch_ns == found.start_ns)
         uneven = compute[self._is_named(compute, lambda name: kind_of_work(name) in UNEVEN_KINDS)]
         totals = (Cover(e.start_ns, e.end_ns).until(found.end_ns) for e in (found, compute, uneven))

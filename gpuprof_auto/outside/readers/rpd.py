@@ -14,7 +14,7 @@ from gpuprof_auto.outside.readers.draft import Draft
 from gpuprof_auto.outside.traces import model
 from gpuprof_auto.outside.traces.args import CORRELATION
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Codes, Column, look_up, map_rows
-from gpuprof_auto.outside.traces.model import Events, Kind, Trace
+from gpuprof_auto.outside.traces.model import Events, Kind, Trace, replays_graph
 
 _NEWEST_SCHEMA = 3
 _MARKER = "UserMarker"
@@ -75,7 +75,7 @@ class _Reader:
             args: dict[str, Any] = {"desc": label} if label else {}
             if self._strings.texts[domain] in _MARKER_DOMAINS:
                 return draft.describe(model.ANNOTATION, name, args, is_instant)
-            if graph := graph_names.all[graph_code] or ("GraphLaunch" in name and _first(_GRAPH, label)):
+            if graph := graph_names.all[graph_code] or (replays_graph(name) and _first(_GRAPH, label)):
                 args["graph"] = graph
             return draft.describe(category, name or "(unnamed)", args | {CORRELATION: 0})
 

@@ -124,3 +124,7 @@ def _spread(by_code: Column, codes: Column) -> Column:
     for batch in batches(len(codes)) if by_code.any() else ():
         mask[batch] = by_code.take(codes[batch])
     return mask
+
+
+def replays_graph(call: str) -> bool:
+    return "GraphLaunch" in call

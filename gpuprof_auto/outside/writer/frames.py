@@ -18,6 +18,7 @@ from gpuprof_auto.outside.traces.model import (
     Kind,
     Trace,
     args_table,
+    replays_graph,
 )
 
 _NO_ROWS = np.empty(0, np.int32)
@@ -27,7 +28,7 @@ def gpu_frames(trace: Trace, launches: Launches) -> Trace:
     """A marker owns the launches that begin within it on its thread, so markers need not nest."""
     events, frames, op_counts = trace.events, EventsBuilder(), Codes[int]()
     kind = trace.kinds[Kind(SLICE, GPU_ANNOTATION)]
-    is_graph = trace.slices_of(RUNTIME, DRIVER) & trace.named(lambda name: "GraphLaunch" in name)
+    is_graph = trace.slices_of(RUNTIME, DRIVER) & trace.named(replays_graph)
     owners = rows_where(trace.slices_of(ANNOTATION) | is_graph)
     owners_on = dict(groups(events.track[owners], owners))
     work, calls = launches.known()
