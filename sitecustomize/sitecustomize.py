@@ -15,8 +15,14 @@ def _start_gpuprof():
 
         bootstrap()
     except Exception as error:
-        if sys.stderr:
-            sys.stderr.write("gpuprof: warning: %s runs unprofiled: %s\n" % (sys.executable, error))
+        _say("gpuprof: warning: %s runs unprofiled: %s\n" % (sys.executable, error))
+
+
+def _say(line):
+    try:  # unbuffered, since text that is left in sys.stderr changes the exit status
+        os.write(sys.stderr.fileno(), line.encode("utf-8", "replace"))
+    except (AttributeError, OSError, ValueError):
+        return
 
 
 def _run_next_sitecustomize():

@@ -3,15 +3,22 @@ from pathlib import Path
 
 import pytest
 
+# Before any of the package is imported. GPUPROF_PURE_PYTHON stays: it chooses the core that is tested.
+for name in [name for name in os.environ if name.startswith(("GPUPROF_", "SGLANG_"))]:
+    if name != "GPUPROF_PURE_PYTHON":
+        del os.environ[name]
+
 pytest.register_assert_rewrite("tests.support", "tests.engines.servers")
 
 from tests.support.models import save_tiny_llama  # noqa: E402
 from tests.support.nvtx import NvtxListener  # noqa: E402
-from tests.support.programs import Project  # noqa: E402
+from tests.support.programs import IS_NATIVE, Project  # noqa: E402
 from tests.support.rpd import Rpd  # noqa: E402
 
-for name in [name for name in os.environ if name.startswith(("GPUPROF_", "SGLANG_"))]:
-    del os.environ[name]
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("native") and not IS_NATIVE:
+        pytest.skip("the pure-Python core cannot keep this promise")
 
 
 @pytest.fixture

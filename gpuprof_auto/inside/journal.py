@@ -1,42 +1,123 @@
-"""This process's folder in the run directory, and the journal in it."""
+"""This process's folder in the run directory, the journal in it, and warnings."""
 
 import os
 import platform
+import select
 import socket
-import threading
+import sys
+import zlib
+from contextlib import suppress
 
+from gpuprof_auto.inside import core, threads
+from gpuprof_auto.inside.mapping import FileLock
 from gpuprof_auto.rundir.layout import ProcessFolder, RunDirectory
-from gpuprof_auto.rundir.records import ProcessStarted, Record, encode
+from gpuprof_auto.rundir.records import ProcessStarted, Record, Warned, encode
+
+_LEDGER_UNIT = 4096  # what one byte of the ledger stands for
+_FOLDER_BYTES = 5 << 14  # five inodes, and ext4 has one for each 16 KiB
 
 
 class Journal:
-    """The folder appears with the first record, so a process that does nothing leaves nothing."""
+    """The folder appears with the first record, so a process that does nothing leaves nothing.
 
-    def __init__(self) -> None:
-        self.run: RunDirectory | None = None
+    Without a run directory, warnings are only shown.
+    """
+
+    def __init__(self, run: RunDirectory | None = None, max_disk_bytes: int = 0) -> None:
+        self.run, self._max_disk_bytes = run, max_disk_bytes
+        self._warned: set[tuple[str, str]] = set()
+        self.restart_in_child()
+
+    def restart_in_child(self) -> None:
         self._folder: ProcessFolder | None = None
-        self._lock = threading.RLock()
+        self._is_admitted: bool | None = None
+        self._is_engine_worker = False
+        self._lock = threads.RLock()
 
-    def point_at(self, run: RunDirectory | None) -> None:
-        self.run, self._folder, self._lock = run, None, threading.RLock()
+    def is_kept(self) -> bool:
+        """False without a run directory, and once earlier processes have taken all the room in it."""
+        if self.run is not None and self._is_admitted is None:
+            self._is_admitted = has_room = self._has_room(self.run)
+            if not has_room and self._is_first_in_run("no room"):
+                self._is_admitted = True  # one more, to say so
+                self.warn(
+                    "too-many-processes",
+                    "earlier processes have filled --max-disk or half of the free disk, so new ones are not"
+                    " recorded, except an engine's workers",
+                )
+        return self.run is not None and bool(self._is_admitted)
+
+    def admit_engine_worker(self) -> None:
+        """There are few of them, and they are what the run is for."""
+        self._is_admitted = self._is_engine_worker = True
+
+    def count_disk(self, size_bytes: int) -> None:
+        if self.run is not None and not self._is_engine_worker:
+            with self.run.ledger.open("ab", buffering=0) as ledger:
+                ledger.write(b"." * (size_bytes // _LEDGER_UNIT))
 
     def folder(self) -> ProcessFolder:
-        if self.run is None:
-            raise FileNotFoundError("there is no run directory")
+        if self.run is None or not self.is_kept():
+            raise FileNotFoundError("this process has no place in a run directory")
         with self._lock:
             if self._folder is None:
                 self._folder = self.run.new_process_folder()
-                self._folder.hold_for_life()
-                self.append(ProcessStarted(socket.gethostname(), os.getpid(), platform.python_version()))
+                with suppress(OSError):  # some file systems have no locks
+                    FileLock(self._folder.life_lock).acquire()
+                python = platform.python_version()
+                self.append(ProcessStarted(socket.gethostname(), os.getpid(), python, core.why_not_native))
+                self.count_disk(_FOLDER_BYTES)
             return self._folder
 
     def append(self, record: Record) -> None:
-        """Raises OSError; guard.note does not."""
-        if self.run is not None:
+        """Raises OSError; `note` does not."""
+        if self.is_kept():
             # Opened each time: a program that daemonises closes, and then reuses, any descriptor we keep.
             with self.folder().journal.open("ab", buffering=0) as file:
                 file.write(encode(record))
 
+    def note(self, record: Record) -> None:
+        try:
+            self.append(record)
+        except OSError as error:
+            self.warn("cannot-write", f"cannot write to the run directory: {error.strerror}")
 
-journal = Journal()
-os.register_at_fork(after_in_child=lambda: journal.point_at(journal.run))
+    def warn(self, name: str, message: str, shown_only: str = "") -> None:
+        """`name` is stable, and listed in docs/warnings.md. `shown_only` stays out of the run directory."""
+        if (name, message) in self._warned:
+            return
+        self._warned.add((name, message))
+        with suppress(OSError):
+            self.append(Warned(name, message))
+        if self._is_first_in_run(f"{name} {message}"):
+            say(f"warning: {message}{shown_only} [{name}]")
+
+    def _has_room(self, run: RunDirectory) -> bool:
+        try:
+            taken_bytes, disk = run.ledger.stat().st_size * _LEDGER_UNIT, os.statvfs(run.path)
+        except OSError:
+            return True
+        return taken_bytes < min(self._max_disk_bytes, disk.f_bavail * disk.f_frsize)
+
+    def _is_first_in_run(self, warning: str) -> bool:
+        if self.run is None:
+            return True
+        try:
+            digest = zlib.crc32(warning.encode(errors="replace"))
+            self.run.warning_marker(f"{digest:08x}").touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+
+
+def say(message: str) -> None:
+    """Unbuffered, and only if it can go at once.
+
+    Text left in `sys.stderr` changes the exit status, a full pipe blocks, and a broken one may kill.
+    """
+    with suppress(OSError, ValueError):  # the program may have closed it
+        if sys.__stderr__ is not None:
+            descriptor, poller = sys.__stderr__.fileno(), threads.poll()
+            poller.register(descriptor, select.POLLOUT)
+            if poller.poll(0) == [(descriptor, select.POLLOUT)]:
+                os.write(descriptor, f"gpuprof: {message}\n".encode(errors="replace")[: select.PIPE_BUF])

@@ -1,32 +1,147 @@
 """Switching gpuprof on and off in this process."""
 
+import atexit
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from gpuprof_auto.inside import preflight, torch_api
+from gpuprof_auto.inside import core, torch_api
+from gpuprof_auto.inside.capture.backends.torch_profiler import let_forked_child_exit
 from gpuprof_auto.inside.capture.other_profilers import watch_other_profilers
-from gpuprof_auto.inside.guard import Fuse, say
-from gpuprof_auto.inside.journal import journal
-from gpuprof_auto.inside.log import pauses, rings, waits
-from gpuprof_auto.inside.patches import call_before
+from gpuprof_auto.inside.core.conditions import LOGGING
+from gpuprof_auto.inside.core.names import names
+from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.journal import Journal, say
+from gpuprof_auto.inside.log import pauses, waits
 from gpuprof_auto.inside.probes.attach import AttachedTable
 from gpuprof_auto.inside.probes.main_script import MainScriptWatcher
 from gpuprof_auto.inside.probes.plug_ins import plug_in_tables
-from gpuprof_auto.inside.spans.layers import layers
-from gpuprof_auto.inside.steps.root_module import RootModuleSteps
-from gpuprof_auto.inside.steps.stepper import stepper
+from gpuprof_auto.inside.probes.preflight import Preflight
+from gpuprof_auto.inside.probes.root_module import RootModuleSteps
+from gpuprof_auto.inside.probes.scopes import Instrumentation
+from gpuprof_auto.inside.recorder import Recorder
+from gpuprof_auto.inside.signals import SignalHandlers
+from gpuprof_auto.inside.wrapping.patches import call_before
 from gpuprof_auto.rundir.layout import RunDirectory, create_dated_run, default_parent, timestamp
-from gpuprof_auto.settings.engine_tables import built_in_tables
+from gpuprof_auto.settings.engine_tables import engine_tables
 from gpuprof_auto.settings.options import Settings, load_settings
 from gpuprof_auto.settings.probe_table import ProbeTable
 
-# Their runners call `forward` directly, which would make every layer look like a root module.
-_SERVING_ENGINES = ("sglang", "vllm")
 
-_undo: ExitStack | None = None
+class Session:
+    """Owns the Recorder, and every change that is made to the program."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.journal = Journal(_run_directory(settings), settings.max_disk_bytes)
+        self._recorder = Recorder(settings, self.journal)
+        self._signals = SignalHandlers()
+        self._own_tables: list[AttachedTable] = []
+        self._undo = ExitStack()
+        self._is_closed = False
+
+    def start(self) -> None:
+        self._signals.install(self._undo)
+        self._undo.callback(self._recorder.close)
+        own, engines = self._recorder.settings.user_tables(), engine_tables(plug_in_tables(self.journal))
+        root_steps, preflight = RootModuleSteps(self._recorder), Preflight(self._recorder, engines)
+        self._undo.callback(root_steps.switch_off)
+        # Before any probe wraps a method that it inherits from Module.
+        if not any(table.has_steps for table in own):
+            self._find_steps_by_root_module(root_steps, engines)
+        self._watch_torch(preflight)
+        instrument = partial(Instrumentation, self._recorder, root_steps, preflight)
+        for table in engines + own:
+            attached = AttachedTable(table, self.journal, instrument)
+            self._undo.callback(attached.detach)
+            attached.watch_imports()
+            if table in own:
+                self._own_tables.append(attached)
+        if self._own_tables:
+            self._recorder.checks["checking the probes"] = self._check_probes
+            watcher = MainScriptWatcher(self._own_tables, self.journal)
+            self._undo.callback(watcher.stop)
+            watcher.start()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._undo.close()
+
+    def restart_in_child(self) -> None:
+        self._signals.restart_in_child()
+        self._recorder.restart_in_child()
+
+    def program_exits(self) -> None:
+        self._recorder.collect_device_times()
+        self._recorder.log.replace_if_lost()
+        self._check_probes()
+
+    def _check_probes(self) -> None:
+        for table in self._own_tables:
+            table.warn_of_replaced_targets()
+
+    def _find_steps_by_root_module(self, steps: RootModuleSteps, engines: list[ProbeTable]) -> None:
+        # Their runners may call `forward` directly, which would make every layer look like a root module.
+        for table in engines:
+            if table.has_steps and not any(probe.engine_loop for probe in table.probes):
+                for package in table.packages:
+                    self._when_imported(
+                        package, lambda _: steps.switch_off(), "leaving the steps to the engine"
+                    )
+        self._when_torch_is_imported(steps.install)
+
+    def _watch_torch(self, preflight: Preflight) -> None:
+        recorder = self._recorder
+        self._when_torch_is_imported(lambda _: recorder.layers.update())
+        self._when_imported(
+            torch_api.COMPILE_BEGINS.module,
+            lambda module: self._call_before(
+                module, torch_api.COMPILE_BEGINS.attribute, recorder.layers.before_compiling
+            ),
+            "--layers under torch.compile",
+        )
+        if core.holds(LOGGING):
+            pauses.watch_compilers(self.journal, self._undo)
+            self._when_torch_is_imported(lambda torch: waits.watch_collectives(torch, self._undo))
+            self._when_torch_is_imported(
+                lambda torch: self._call_before(torch.cuda.CUDAGraph, "replay", recorder.step_replays_graph)
+            )
+        if self.journal.run is not None:
+            self._when_torch_is_imported(lambda _: self._stand_aside_for_other_profilers())
+        if preflight.is_wanted:
+            self._when_torch_is_imported(
+                lambda torch: self._call_before(torch.nn.Module, "__init__", preflight.unless_an_engine_will)
+            )
+
+    def _stand_aside_for_other_profilers(self) -> None:
+        # Looked up on each call: a forked child has a capturer of its own.
+        for patch in watch_other_profilers(
+            lambda: self._recorder.capturer.other_profiler_arrives(),
+            lambda: self._recorder.capturer.other_profiler_leaves(),
+            Fuse(self.journal, "noticing other profilers"),
+        ):
+            self._undo.callback(patch.undo)
+
+    def _call_before(self, target: Any, name: str, callback: Callable[[], object]) -> None:
+        self._undo.callback(call_before(target, name, callback, Fuse(self.journal, f"watching {name}")).undo)
+
+    def _when_torch_is_imported(self, hook: Callable[[Any], None]) -> None:
+        def if_supported(torch: Any) -> None:
+            if torch_api.torch is None:
+                raise NotImplementedError("it lacks a part of its profiler that we need")
+            hook(torch)
+
+        self._when_imported("torch", if_supported, "support for this torch")
+
+    def _when_imported(self, module: str, hook: Callable[[Any], None], feature: str) -> None:
+        torch_api.when_imported(
+            module, lambda m: None if self._is_closed else hook(m), Fuse(self.journal, feature)
+        )
+
+
+_session: Session | None = None
 
 
 def instrument() -> None:
@@ -34,57 +149,27 @@ def instrument() -> None:
 
     Does nothing if that is already so. Raises ValueError for a bad variable.
     """
-    global _undo
-    if _undo is not None or (settings := load_settings(os.environ)).disable:
-        return
-    _undo = ExitStack()
-    _start(replace(settings, profile_id=settings.profile_id or timestamp()), _undo)
+    global _session
+    if _session is None and not (settings := load_settings(os.environ)).disable:
+        _session = Session(replace(settings, profile_id=settings.profile_id or timestamp()))
+        core.shielded(_session.start)
 
 
 def uninstrument() -> None:
     """Write any capture in progress and remove the probes."""
-    global _undo
-    undo, _undo = _undo, None
-    if undo is not None:
-        undo.close()
+    global _session
+    session, _session = _session, None
+    if session is not None:
+        core.shielded(session.close)
 
 
 def bootstrap() -> None:
     """What sitecustomize calls."""
     instrument()
-    if journal.run is not None:
+    if _session is not None and (run := _session.journal.run) is not None:
         with suppress(OSError):  # reported with the first record, if this process has one
-            journal.run.create()
-            journal.run.bootstrap_marker.touch()
-
-
-def _start(settings: Settings, undo: ExitStack) -> None:
-    journal.point_at(_run_directory(settings))
-    stepper.configure(settings)
-    undo.callback(stepper.configure, Settings())
-    undo.callback(lambda: stepper.capturer.close())
-    _keep_step_log(settings, undo)
-    own = settings.user_tables()
-    plug_ins = plug_in_tables()
-    # Before any probe wraps a method that it inherits from Module.
-    if not any(map(_packages_with_steps, own)):
-        _find_steps_by_root_module(plug_ins, undo)
-    _span_layers(settings, undo)
-    if journal.run is not None:
-        _once_torch_is_imported(lambda _: _stand_aside_for_other_profilers(undo), undo)
-        if settings.preflight:
-            preflight.arm(_SERVING_ENGINES, undo)
-    own_attached = []
-    for table in built_in_tables() + plug_ins + own:
-        attached = AttachedTable(table, settings.nvtx)
-        undo.callback(attached.detach)
-        attached.watch_imports()
-        if table in own:
-            own_attached.append(attached)
-    if own_attached:
-        watcher = MainScriptWatcher(own_attached)
-        undo.callback(watcher.stop)
-        watcher.start()
+            run.create()
+            run.bootstrap_marker.touch()
 
 
 def _run_directory(settings: Settings) -> RunDirectory | None:
@@ -92,58 +177,24 @@ def _run_directory(settings: Settings) -> RunDirectory | None:
         return RunDirectory(settings.directory)
     if not settings.windows:
         return None
-    run = Fuse("the run directory", "cannot-write").call(create_dated_run, default_parent(os.environ))
-    if run is not None:
+    fuse = Fuse(Journal(), "the run directory", "cannot-write")
+    if (run := fuse.call(create_dated_run, default_parent(os.environ))) is not None:
         say(f"afterwards, get the traces with: gpuprof finish {run.path}")
     return run
 
 
-def _packages_with_steps(table: ProbeTable) -> set[str]:
-    stepping = [probe for probe in table.probes if probe.step or probe.describe]
-    return {at.module.partition(".")[0] for probe in stepping for at in probe.at}
+def _after_fork() -> None:
+    names.restart_in_child()
+    let_forked_child_exit()
+    if _session is not None:
+        Fuse(_session.journal, "fork support").call(_session.restart_in_child)
 
 
-def _find_steps_by_root_module(plug_ins: list[ProbeTable], undo: ExitStack) -> None:
-    steps = RootModuleSteps()
-    undo.callback(steps.switch_off)
-    for package in set(_SERVING_ENGINES).union(*map(_packages_with_steps, plug_ins)):
-        torch_api.when_imported(package, lambda _: steps.switch_off(), "leaving the steps to the engine")
-    _once_torch_is_imported(steps.install, undo)
+def _at_exit() -> None:
+    if _session is not None:
+        Fuse(_session.journal, "the last checks").call(_session.program_exits)
 
 
-def _keep_step_log(settings: Settings, undo: ExitStack) -> None:
-    def count_graph_replays(torch: Any) -> None:
-        undo.callback(call_before(torch.cuda.CUDAGraph, "replay", stepper.count_graph_replay).undo)
-
-    rings.configure(settings.step_log_bytes * settings.step_log)
-    undo.callback(rings.configure, 0)
-    if rings.is_wanted:
-        pauses.watch(undo)
-        _once_torch_is_imported(count_graph_replays, undo)
-        _once_torch_is_imported(lambda torch: waits.watch_collectives(torch, undo), undo)
-
-
-def _span_layers(settings: Settings, undo: ExitStack) -> None:
-    def watch_compiling(module: Any) -> None:
-        undo.callback(call_before(module, torch_api.COMPILE_BEGINS.attribute, layers.before_compiling).undo)
-
-    layers.configure(settings)
-    undo.callback(layers.configure, Settings())
-    _once_torch_is_imported(lambda _: layers.update(), undo)
-    torch_api.when_imported(torch_api.COMPILE_BEGINS.module, watch_compiling, "--layers under torch.compile")
-
-
-def _stand_aside_for_other_profilers(undo: ExitStack) -> None:
-    # Looked up on each call: a forked child has a capturer of its own.
-    for patch in watch_other_profilers(
-        lambda: stepper.capturer.other_profiler_arrives(), lambda: stepper.capturer.other_profiler_leaves()
-    ):
-        undo.callback(patch.undo)
-
-
-def _once_torch_is_imported(hook: Callable[[Any], None], undo: ExitStack) -> None:
-    def if_still_instrumented(torch: Any) -> None:
-        if _undo is undo and torch_api.torch is not None:
-            hook(torch)
-
-    torch_api.when_imported("torch", if_still_instrumented, "support for this torch")
+# Python ignores what these two raise, so no signal handler may run in them.
+os.register_at_fork(after_in_child=partial(core.shielded, _after_fork))
+atexit.register(core.shielded, _at_exit)

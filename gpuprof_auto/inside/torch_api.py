@@ -1,5 +1,6 @@
 """The private names of torch's profiler and compiler, bound once the program itself has imported torch."""
 
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +11,9 @@ from typing import Any
 
 import wrapt
 
+from gpuprof_auto.inside import core
 from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.settings.probe_table import Location
 
 torch: Any = None
@@ -31,6 +34,7 @@ def _bind(module: Any) -> None:
     is_dynamo_tracing = module.compiler.is_dynamo_compiling
     dynamo_frame_hook = _frame_hook_getter(module._C._dynamo.eval_frame)
     torch, profiler = module, module.autograd.profiler
+    core.watch_torch(vars(profiler), dynamo_frame_hook)
 
 
 def _frame_hook_getter(eval_frame: Any) -> Any:
@@ -45,9 +49,9 @@ def _frame_hook_getter(eval_frame: Any) -> Any:
     return swap_out_and_back
 
 
-def when_imported(module_name: str, hook: Callable[[Any], None], feature: str) -> None:
+def when_imported(module_name: str, hook: Callable[[Any], None], fuse: Fuse) -> None:
     """An error in a bare wrapt hook would fail the program's own import."""
-    wrapt.register_post_import_hook(lambda module: Fuse(feature).call(hook, module), module_name)
+    wrapt.register_post_import_hook(functools.partial(fuse.call, hook), module_name)
 
 
 def keep_dynamo_out_of(code: CodeType, with_callees: bool = False) -> None:
@@ -59,7 +63,7 @@ def keep_dynamo_out_of(code: CodeType, with_callees: bool = False) -> None:
         else:
             module.skip_code(code)
 
-    when_imported("torch._dynamo.eval_frame", skip, "torch.compile support")
+    when_imported("torch._dynamo.eval_frame", skip, Fuse(Journal(), "torch.compile support"))
 
 
 def is_compiling_or_in_backward() -> bool:
@@ -92,6 +96,7 @@ def disown_profiler() -> None:
 
 COMPILE_FRAME = Location("torch._dynamo.convert_frame", "_compile")
 COMPILE_BEGINS = Location("torch._dynamo.eval_frame", "OptimizeContext.__init__")
+COMPILED_FROM = "_torchdynamo_orig_callable"  # an attribute of what torch.compile returns
 MODULE_CALL_NAME = "_wrapped_call_impl"  # the function behind Module.__call__
 OPERATOR_CALLERS = ("torch/autograd/function.py", "torch/_ops.py")  # whose operators may call Python back
 
@@ -178,4 +183,4 @@ def distributed_rank() -> tuple[int, int] | None:
     return None
 
 
-when_imported("torch", _bind, "support for this torch")
+when_imported("torch", _bind, Fuse(Journal(), "support for this torch"))

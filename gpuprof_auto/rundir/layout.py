@@ -6,11 +6,10 @@ import os
 import socket
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _STEP_LOG = "steps.ring"
 
 
@@ -68,13 +67,6 @@ class ProcessFolder:
     def local_pid(self) -> int | None:
         """None for a process of another host."""
         return int(self.path.name.rpartition("-")[2]) if self.host == socket.gethostname() else None
-
-    def hold_for_life(self) -> None:
-        """A record lock: a forked child does not inherit it, and it ends however the process does."""
-        with suppress(OSError):
-            fcntl.lockf(
-                os.open(self.life_lock, os.O_WRONLY | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB
-            )
 
     def is_alive(self) -> bool:
         """Ask from another process."""
@@ -141,6 +133,11 @@ class RunDirectory:
     def bootstrap_marker(self) -> Path:
         """Exists once any Python process of the run has loaded gpuprof."""
         return self.processes / "bootstrapped"
+
+    @property
+    def ledger(self) -> Path:
+        """Its size counts the disk that processes have taken."""
+        return self.processes / "ledger"
 
     @property
     def published(self) -> Path:

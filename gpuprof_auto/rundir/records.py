@@ -21,6 +21,7 @@ class ProcessStarted:
     host: str
     pid: int
     python: str
+    why_not_native: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,19 @@
 """The step log's format: one memory-mapped file of rings. docs/formats.md describes it.
 
-A record is written by one `pack_into`, which zeroes it first and sets `start_ns` last. So a record whose
-`start_ns` is 0 is unused or torn, and one whose `end_ns` is 0 is still open. Times are CLOCK_MONOTONIC.
+Every record ends in `start_ns`, which is written last. So a record whose `start_ns` is 0 is unused or torn,
+and one whose `end_ns` is 0 is still open. Times are CLOCK_MONOTONIC.
 """
 
 import struct
 from typing import NamedTuple
 
 MAGIC = b"gpuprofL"
-VERSION = 1
+VERSION = 2
+PAGE = 4096
 
-# Field names and struct codes, in order.
+Fields = dict[str, str]  # names and struct codes, in order
+
+# The native core has the first two as C structs.
 SPAN_FIELDS = {"end_ns": "q", "thread": "Q", "name": "q", "start_ns": "q"}
 STEP_FIELDS = {
     "end_ns": "q",
@@ -35,6 +38,18 @@ SPAN, STEP, STACK = (
     struct.Struct("<" + "".join(fields.values())) for fields in (SPAN_FIELDS, STEP_FIELDS, STACK_FIELDS)
 )
 
+# Each ring's fields, and its share of the file in 64ths. 64 MiB hold 390,000 steps and 1,170,000 spans.
+RINGS: dict[str, tuple[Fields, float]] = {
+    "steps": (STEP_FIELDS, 24),
+    "spans": (SPAN_FIELDS, 36),
+    "idle_spans": (SPAN_FIELDS, 0.25),
+    "pauses": (SPAN_FIELDS, 1.75),
+    "stacks": (STACK_FIELDS, 1),
+}
+STEPS, SPANS, IDLE_SPANS, PAUSES, STACKS = range(len(RINGS))
+NAMES = "names"  # no ring, but UTF-8 lines: a name, and after a tab its role
+_NAMES_SHARE = 1
+
 # The names of pauses.
 GC, TORCH_COMPILE, TRITON_COMPILE = "gc", "torch.compile", "triton.compile"
 CAPTURE_START, CAPTURE_STOP = "capture.start", "capture.stop"
@@ -42,55 +57,98 @@ CPU_WAIT = "cpu.wait"
 
 COLLECTIVE_WAIT = "collective.wait"  # a span
 
+_START = struct.Struct("<8sQqQQ")
+_FORMAT_1_REGIONS = struct.Struct("<12Q")
+_COUNT = struct.Struct("<Q")
+_ENTRY = struct.Struct("<16sQQQQ208s")
+PROGRESS = struct.Struct("<QQ")  # the part of an entry that changes: `used` and `has_come_round`
+
 
 class Region(NamedTuple):
+    """An entry of the directory. It says all that a reader needs, so a new kind needs no new format."""
+
+    kind: str
     offset: int
     size: int
-
-    def slots(self, record: struct.Struct) -> range:
-        return range(self.offset, self.offset + self.size, record.size)
+    used: int  # bytes, beyond which nothing is written
+    has_come_round: bool
+    fields: Fields
 
 
 class Header(NamedTuple):
     unix_minus_monotonic_ns: int
     main_thread: int
     is_trimmed: int
-    names: Region  # UTF-8, each ended by a newline
-    steps: Region
-    spans: Region
-    idle_spans: Region  # kept apart, so that a loop with nothing to do pushes nothing else out
-    pauses: Region
-    stacks: Region
+    regions: list[Region]
 
     def pack(self) -> bytes:
-        return HEADER.pack(MAGIC, VERSION, *self[:3], *(number for region in self[3:] for number in region))
+        entries = (
+            _ENTRY.pack(region.kind.encode(), *region[1:5], _spelt(region.fields)) for region in self.regions
+        )
+        return _START.pack(MAGIC, VERSION, *self[:3]) + _COUNT.pack(len(self.regions)) + b"".join(entries)
 
     @classmethod
-    def unpack(cls, content: bytes) -> "Header":
+    def unpack(cls, page: bytes) -> "Header":
         """Raises ValueError."""
-        if len(content) < HEADER.size or not content.startswith(MAGIC):
+        if len(page) < _START.size or not page.startswith(MAGIC):
             raise ValueError("it is not a step log")
-        _, version, offset_ns, main_thread, is_trimmed, *numbers = HEADER.unpack_from(content)
+        _, version, offset_ns, main_thread, is_trimmed = _START.unpack_from(page)
         if version > VERSION:
             raise ValueError(f"it has version {version}: upgrade gpuprof-auto")
-        return cls(offset_ns, main_thread, is_trimmed, *map(Region, numbers[::2], numbers[1::2]))
+        try:
+            regions = _format_1_regions(page) if version == 1 else _regions(page)
+        except (struct.error, ValueError):
+            raise ValueError("its header is damaged") from None
+        return cls(offset_ns, main_thread, is_trimmed, regions)
 
 
-HEADER = struct.Struct("<8sQqQQ12Q")
-_PAGE = 4096
+def progress_offset(index: int) -> int:
+    return _START.size + _COUNT.size + index * _ENTRY.size + struct.calcsize("<16sQQ")
 
 
-def lay_out(sizes: list[int]) -> list[Region]:
-    regions, offset = [], _PAGE
-    for size in sizes:
-        regions.append(Region(offset, size))
-        offset += size + -size % 8
-    return regions
+def offset_of(field: str, fields: Fields) -> int:
+    return struct.calcsize("<" + "".join(list(fields.values())[: list(fields).index(field)]))
+
+
+def lay_out(regions: list[Region]) -> list[Region]:
+    placed, offset = [], PAGE
+    for region in regions:
+        placed.append(region._replace(offset=offset))
+        offset += region.size + -region.size % 8
+    return placed
 
 
 def share_out(total_bytes: int) -> list[Region]:
-    """In the order of the header. Of 64 MiB, that is 390,000 steps and 1,170,000 spans."""
-    sixty_fourths = (1, 24, 36, 0.25, 1.75, 1)
-    return lay_out(
-        [int((total_bytes - _PAGE) * share / 64) // STACK.size * STACK.size for share in sixty_fourths]
-    )
+    """The rings in their order, and then the names."""
+
+    def region(kind: str, fields: Fields, share: float) -> Region:
+        size = int((total_bytes - PAGE) * share / 64) // STACK.size * STACK.size
+        return Region(kind, 0, size, 0, False, fields)
+
+    return lay_out([*(region(kind, *ring) for kind, ring in RINGS.items()), region(NAMES, {}, _NAMES_SHARE)])
+
+
+def _spelt(fields: Fields) -> bytes:
+    return " ".join(f"{name}:{code}" for name, code in fields.items()).encode()
+
+
+def _regions(page: bytes) -> list[Region]:
+    regions = []
+    for index in range(_COUNT.unpack_from(page, _START.size)[0]):
+        kind, offset, size, used, has_come_round, spelt = _ENTRY.unpack_from(
+            page, _START.size + _COUNT.size + index * _ENTRY.size
+        )
+        fields = dict(field.split(":") for field in spelt.rstrip(b"\0").decode().split())
+        regions.append(Region(kind.rstrip(b"\0").decode(), offset, size, used, bool(has_come_round), fields))
+    return regions
+
+
+def _format_1_regions(page: bytes) -> list[Region]:
+    """It had six fixed regions, and did not say which had come round."""
+    numbers = _FORMAT_1_REGIONS.unpack_from(page, _START.size)
+    kinds: dict[str, Fields] = {NAMES: {}}
+    kinds |= {kind: fields for kind, (fields, _) in list(RINGS.items())[:5]}
+    return [
+        Region(kind, offset, size, size, False, fields)
+        for (kind, fields), offset, size in zip(kinds.items(), numbers[::2], numbers[1::2], strict=True)
+    ]

@@ -1,6 +1,7 @@
 """The probe tables of engines: ours, and those that other packages point at."""
 
 import importlib.util
+from dataclasses import replace
 from pathlib import Path
 
 import importlib_metadata
@@ -8,11 +9,23 @@ import importlib_metadata
 from gpuprof_auto.settings.probe_table import ProbeTable, read_table
 
 _ENTRY_POINT_GROUP = "gpuprof_auto.engines"
-_BUILT_IN = Path(__file__).parent.parent / "inside" / "engines"
+_BUILT_IN = Path(__file__).parent.parent / "engines"
 
 
 def built_in_tables() -> list[ProbeTable]:
-    return [read_table(path) for path in sorted(_BUILT_IN.glob("*.toml"))]
+    return [read_table(path, "gpuprof_auto.engines") for path in sorted(_BUILT_IN.glob("*.toml"))]
+
+
+def engine_tables(plug_ins: list[ProbeTable]) -> list[ProbeTable]:
+    """Another package's probe takes the place of ours, if it has the same engine and name."""
+    taken = {(table.engine, probe.name) for table in plug_ins for probe in table.probes}
+    ours = (
+        replace(
+            table, probes=tuple(probe for probe in table.probes if (table.engine, probe.name) not in taken)
+        )
+        for table in built_in_tables()
+    )
+    return [table for table in ours if table.probes] + plug_ins
 
 
 def plug_in_entries() -> list[importlib_metadata.EntryPoint]:
@@ -25,7 +38,7 @@ def read_plug_in(entry: importlib_metadata.EntryPoint) -> ProbeTable:
     spec = importlib.util.find_spec(package)
     if spec is None or not spec.submodule_search_locations or not entry.attr:
         raise LookupError(f"{entry.value!r} is not PACKAGE:FILE.toml")
-    return read_table(Path(spec.submodule_search_locations[0], *folders, entry.attr))
+    return read_table(Path(spec.submodule_search_locations[0], *folders, entry.attr), entry.module)
 
 
 def installed_version(table: ProbeTable) -> str | None:

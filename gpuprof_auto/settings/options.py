@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,7 @@ class Settings:
     nsys: bool = False  # asked for, or found to be so already
     memory_saver: bool = False
     disable: bool = False
+    pure_python: bool = False
 
     def user_tables(self) -> list[ProbeTable]:
         # Step functions first: a --span of the same function is then already there.
@@ -145,6 +147,7 @@ OPTIONS = (
     Option("memory_saver", "GPUPROF_MEMORY_SAVER", values.parse_bool, ("--memory-saver",),
            help="Preload torch-memory-saver."),
     Option("disable", "GPUPROF_DISABLE", values.parse_bool),
+    Option("pure_python", "GPUPROF_PURE_PYTHON", values.parse_bool),
 )
 # fmt: on
 
@@ -193,6 +196,13 @@ def load_settings(environ: Mapping[str, str]) -> Settings:
 
 def is_disabled(environ: Mapping[str, str]) -> bool:
     return _is_on("GPUPROF_DISABLE", environ)
+
+
+def wants_pure_python(environ: Mapping[str, str]) -> bool:
+    """A bad value counts as no here. `load_settings` reports it."""
+    with suppress(InputError):
+        return _is_on("GPUPROF_PURE_PYTHON", environ)
+    return False
 
 
 def parse_setting(source: str, text: str, parse: Callable[[str], Any]) -> Any:

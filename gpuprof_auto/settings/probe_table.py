@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ MAX_TABLE_BYTES = 1 << 20
 NVTX_GROUPS = ("scheduler", "forward", "operations", "startup", "memory", "layers", "user")
 COLORS = ("blue", "cyan", "darkgreen", "green", "orange", "purple", "red", "white", "yellow")
 INFERRED_STAGE = "auto"
+ROLES = ("schedule", "forward", "sample", "results", "wait", "sleep", "wake")
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,28 @@ class Probe:
     at: tuple[Location, ...]
     group: str = "user"
     color: str | None = None
+    role: str | None = None
     span: bool = True
     label: Location | None = None
     returns_context: bool = False
+    returns_function: bool = False
     device_work: bool = False
     phase: bool = False
     details: Location | None = None
     step: str | None = None
     describe: Location | None = None
+    ends_step: bool | Location = False
+    idle_follows: bool = False
+    idle: bool | Location = False
+    idle_after: bool | Location = False
+    engine_loop: bool = False
+    graph_replay: bool = False
+    rank: Location | None = None
+    model: Location | None = None
+    model_after: Location | None = None
+    preflight: str | None = None
+    shutdown: bool = False
+    forward_thread: str | None = None
     before: Location | None = None
     around: Location | None = None
     after: Location | None = None
@@ -55,6 +70,10 @@ class Probe:
     step_nvtx_emitted_if: tuple[Location, ...] = ()
     since: tuple[int, ...] = ()
     until: tuple[int, ...] | None = None
+
+    @property
+    def is_step(self) -> bool:
+        return bool(self.step or self.describe)
 
     def expected_in(self, version: str | None) -> bool:
         """Whether this version of the engine should have the probe, so that its absence is news."""
@@ -69,6 +88,15 @@ class ProbeTable:
     probes: tuple[Probe, ...]
     engine: str | None = None  # None for the user's own code
     distributions: tuple[str, ...] = ()
+
+    @property
+    def has_steps(self) -> bool:
+        return any(probe.is_step for probe in self.probes)
+
+    @property
+    def packages(self) -> set[str]:
+        """Those that its steps are in."""
+        return {at.module.partition(".")[0] for probe in self.probes if probe.is_step for at in probe.at}
 
 
 def parse_location(text: str) -> Location:
@@ -94,13 +122,15 @@ def parse_step_functions(text: str) -> tuple[Probe, ...]:
     return tuple(probes)
 
 
-def read_table(path: Path) -> ProbeTable:
+def read_table(path: Path, package: str | None = None) -> ProbeTable:
+    """A hook that begins with a dot is looked for in `package`."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_TABLE_BYTES + 1)
         if len(content) > MAX_TABLE_BYTES:
             raise InputError(f"a probe table may have at most {MAX_TABLE_BYTES} bytes")
-        return _parse_table(tomllib.loads(content.decode("utf-8-sig")))
+        table = _parse_table(tomllib.loads(content.decode("utf-8-sig")))
+        return replace(table, probes=tuple(_with_whole_hooks(probe, package) for probe in table.probes))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -136,6 +166,16 @@ def _parse_probes(entries: object) -> tuple[Probe, ...]:
             raise InputError(f"entry {number}: {error}") from None
         probes.append(Probe(**{"name": keys["at"][0].attribute, **keys}))
     return tuple(probes)
+
+
+def _with_whole_hooks(probe: Probe, package: str | None) -> Probe:
+    hooks = {key: at for key, at in vars(probe).items() if isinstance(at, Location) and at.module[0] == "."}
+    if hooks and package is None:
+        raise InputError(f"{probe.name}: only a package's own table may name a hook as .MODULE:NAME")
+    whole: dict[str, Any] = {
+        key: Location(f"{package}{at.module}", at.attribute) for key, at in hooks.items()
+    }
+    return replace(probe, **whole) if hooks else probe
 
 
 def _parse_keys(entry: dict[str, Any], parsers: dict[str, Callable[[Any], Any]]) -> dict[str, Any]:
@@ -179,6 +219,15 @@ def _location(value: object) -> Location:
     return parse_location(_text(value))
 
 
+def _hook(value: object) -> Location:
+    at = parse_location((text := _text(value)).removeprefix("."))
+    return Location(f".{at.module}", at.attribute) if text.startswith(".") else at
+
+
+def _flag_or_hook(value: object) -> bool | Location:
+    return value if isinstance(value, bool) else _hook(value)
+
+
 def _release(version: object) -> tuple[int, ...]:
     match = re.match(r"\d{1,9}(\.\d{1,9})*", _text(version))
     if not match:
@@ -197,17 +246,31 @@ _PROBE_KEYS: dict[str, Callable[[Any], Any]] = {
     "at": _one_or_more(_location),
     "group": _one_of(*NVTX_GROUPS),
     "color": _one_of(*COLORS),
+    "role": _one_of(*ROLES),
     "span": _flag,
-    "label": _location,
+    "label": _hook,
     "returns_context": _flag,
+    "returns_function": _flag,
     "device_work": _flag,
     "phase": _flag,
-    "details": _location,
+    "details": _hook,
     "step": _one_of(*STAGES, INFERRED_STAGE),
-    "describe": _location,
-    "before": _location,
-    "around": _location,
-    "after": _location,
+    "describe": _hook,
+    "ends_step": _flag_or_hook,
+    "idle_follows": _flag,
+    "idle": _flag_or_hook,
+    "idle_after": _flag_or_hook,
+    "engine_loop": _flag,
+    "graph_replay": _flag,
+    "rank": _hook,
+    "model": _hook,
+    "model_after": _hook,
+    "preflight": _one_of("before", "instead"),
+    "shutdown": _flag,
+    "forward_thread": _text,
+    "before": _hook,
+    "around": _hook,
+    "after": _hook,
     "emitted_if": _one_or_more(_location),
     "nvtx_emitted_if": _one_or_more(_location),
     "step_emitted_if": _one_or_more(_location),

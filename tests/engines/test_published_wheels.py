@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from gpuprof_auto.inside.engines import sglang
+from gpuprof_auto.engines import sglang
 from gpuprof_auto.outside.doctor.sources import Sources
 from gpuprof_auto.settings.engine_tables import built_in_tables
 from tests.engines.downloads import SGLANG_VERSIONS, WHEELS, wheel
@@ -45,7 +45,7 @@ def test_every_forward_mode_of_sglang_is_known():
         for member in node.body
         if isinstance(member, ast.Assign)
     }
-    assert modes == {*sglang.STAGE_OF_MODE, "IDLE", "DUMMY_FIRST", "PREBUILT", "DLLM_EXTEND"}
+    assert modes == {*sglang.STAGE_OF_MODE, "DLLM_EXTEND"}
 
 
 @pytest.mark.parametrize("engine", TABLES)

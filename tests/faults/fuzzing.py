@@ -70,7 +70,7 @@ def windows(folder, random):
 
 
 def probe_table(folder, random):
-    sample = (ROOT / "gpuprof_auto/inside/engines/transformers.toml").read_bytes()
+    sample = (ROOT / "gpuprof_auto/engines/transformers.toml").read_bytes()
     (path := folder / "probes.toml").write_bytes(mutate(sample, random, is_text=True))
     read_table(path)
 

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,11 +15,12 @@ from pathlib import Path
 
 from gpuprof_auto.outside.steps.reader import read_step_log
 
-BIN = Path(sys.executable).parent
+BIN = Path(shutil.which("gpuprof", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")).parent
+IS_NATIVE = not os.environ.get("GPUPROF_PURE_PYTHON")
 
 
 def clean_environment(**variables):
-    ignored = ("GPUPROF_", "SGLANG_", "PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED")
+    ignored = ("SGLANG_", "PYTHONDONTWRITEBYTECODE", "PYTHONUNBUFFERED")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
     return inherited | {"PATH": f"{BIN}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"} | variables
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpuprof_auto.outside.steps.reader import SPAN_RECORD, STACK_RECORD, STEP_RECORD, StepLog, trim
+from gpuprof_auto.outside.steps.reader import StepLog, record_type, trim
 from gpuprof_auto.rundir.names import Rank
 from gpuprof_auto.rundir.records import ProcessStarted, WorkerReady, encode
-from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, UNKNOWN_NS, Header, lay_out
+from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, SPAN_FIELDS, STEP_FIELDS, UNKNOWN_NS, Header
 from gpuprof_auto.settings.windows import STAGES
 
+SPAN_RECORD, STEP_RECORD = record_type(SPAN_FIELDS), record_type(STEP_FIELDS)
 SCHEDULE, FORWARD = "scheduler.get_next_batch_to_run", "model_runner.forward"
 CHRISTMAS_NS = 1_798_200_000 * 10**9
 
@@ -75,10 +76,8 @@ class Log:
         spans += [(COLLECTIVE_WAIT, (end - wait)[wait > 0] - 1000, end[wait > 0] - 1000)] * self.shows_waits
         spans += [(name, start[step - 1] - _ns(ms), start[step - 1] - 2000) for name, step, ms in self.spans]
         pauses = [(name, end[step - 1] - _ns(ms), end[step - 1]) for name, step, ms in self.pauses]
-        header = Header(CHRISTMAS_NS - boot_ns, 0, 1, *lay_out([0] * 6))
-        return StepLog(
-            header, names, steps, records(spans), records([]), records(pauses), np.zeros(0, STACK_RECORD)
-        )
+        by_kind = {"steps": steps, "spans": records(spans), "pauses": records(pauses)}
+        return StepLog(Header(CHRISTMAS_NS - boot_ns, 0, 1, []), names, {}, by_kind)
 
 
 def _ns(ms):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec
 
-from gpuprof_auto.inside import accelerator, torch_api
+from gpuprof_auto.inside import accelerator, core, threads, torch_api
 from gpuprof_auto.inside.capture import wakeups
 from gpuprof_auto.inside.capture.backends.backend import Unavailable
 from gpuprof_auto.inside.capture.enclosing import EnclosingOperators
@@ -20,9 +20,11 @@ from gpuprof_auto.inside.capture.trigger import (
     StopPiece,
     Trigger,
 )
-from gpuprof_auto.inside.guard import Fuse, describe_error, note, warn
-from gpuprof_auto.inside.journal import journal
-from gpuprof_auto.inside.spans import records
+from gpuprof_auto.inside.guard import Fuse, describe_error
+from gpuprof_auto.inside.journal import Journal
+from gpuprof_auto.inside.spans.annotations import annotations
+from gpuprof_auto.inside.spans.layers import LayerSpans
+from gpuprof_auto.inside.steps.step import Progress
 from gpuprof_auto.rundir.control import Release
 from gpuprof_auto.rundir.records import StepRecord, WindowClosed, WindowsArmed
 from gpuprof_auto.settings.options import Settings
@@ -41,7 +43,6 @@ def _exclusive(
 ) -> Callable[Concatenate["Capturer", _Arguments], None]:
     """One caller at a time, and none from within: ticks, alarms and torch's hooks may fire anywhere."""
 
-    @functools.wraps(method)
     def locked(self: "Capturer", /, *args: Any, **kwargs: Any) -> None:
         with self._changed:
             if self._busy:
@@ -54,22 +55,31 @@ def _exclusive(
                 self.is_needed = self._owner is not None or not self.trigger.is_done
                 self.awaits_slow_step = self.trigger.awaits_slow_step
 
-    return locked
+    @functools.wraps(method)
+    def shielded(self: "Capturer", /, *args: Any, **kwargs: Any) -> None:
+        core.shielded(locked, self, *args, **kwargs)
+
+    return shielded
+
+
+def _record_of(step: core.Step, number: int) -> StepRecord:
+    return StepRecord(number, step.stage, step.batch_size, step.tokens)
 
 
 class Capturer:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, journal: Journal, layers: LayerSpans, progress: Progress) -> None:
+        self._journal, self._progress = journal, progress
         self.trigger = Trigger()
         self.is_needed = self.awaits_slow_step = False  # kept up to date, since every step asks
         self._requests: dict[str | None, range] = {}  # the indexes of each one's windows
         self._max_disk_bytes = settings.max_disk_bytes
-        self._pieces, self._enclosing = PieceWriter(), EnclosingOperators()
-        self._fuse = Fuse("capturing", "capture-failed")
-        self._changed = threading.Condition()
+        self._pieces, self._enclosing = PieceWriter(journal, layers), EnclosingOperators()
+        self._fuse = Fuse(journal, "capturing", "capture-failed")
+        self._changed = threading.Condition(threads.RLock())
         self._busy = False
         self._owner: int | None = None  # the thread that is recording
         self._capture: Capture | None = None
-        self._in_step = False
+        self._in_step = self._wants_ticks = self._is_tick_pending = False
         self._other_profiler = False
         self._taken_over = False
         self._slept_s = 0.0
@@ -85,7 +95,17 @@ class Capturer:
         if windows and request not in self._requests:
             self._requests[request] = self.trigger.arm(windows)
             self._pieces.settings |= dict.fromkeys(self._requests[request], settings)
-            note(WindowsArmed(request, tuple(map(str, windows)), settings.merge))
+            self._journal.note(WindowsArmed(request, tuple(map(str, windows)), settings.merge))
+
+    def arm_before(
+        self, step_number: int | None, request: str, settings: Settings, windows: tuple[Window, ...]
+    ) -> bool:
+        """False if that step has already begun."""
+        with self._changed:
+            self.is_needed = True  # a step that begins from here on waits for the lock
+            is_in_time = step_number is None or self._progress.count < step_number
+            self.arm(request, settings, windows if is_in_time else ())
+            return is_in_time
 
     @_exclusive
     def cancel(self, request: str | None) -> None:
@@ -97,27 +117,30 @@ class Capturer:
         if 0 <= message.window < len(indexes := self._requests.get(message.id, ())):
             self.trigger.release(indexes[message.window], message.repeat, message.start_step)
 
-    def windows_fired_by(self, step: StepRecord, slowness: float) -> list[tuple[str | None, int, int]]:
+    def windows_fired_by(self, step: core.Step, slowness: float) -> list[tuple[str | None, int, int]]:
         """Each as all ranks know it: by request, place in that, and repeat."""
         with self._changed:
             return [
                 (request, indexes.index(capture.window_index), capture.repeat_index)
-                for capture in self.trigger.fired_by(step, slowness)
+                for capture in self.trigger.fired_by(_record_of(step, step.number), slowness)
                 for request, indexes in self._requests.items()
                 if capture.window_index in indexes
             ]
 
     @_exclusive
-    def step_begins(self, step: StepRecord, engine_reports_idle: bool) -> None:
-        if self._owner not in (None, threading.get_ident()):
-            warn(
+    def step_begins(self, begun: core.Step, number: int) -> None:
+        step, idle_follows = _record_of(begun, number), begun.source.idle_follows
+        if self._owner not in (None, threads.get_ident()):
+            self._journal.warn(
                 "other-thread", "steps ran on a second thread during a capture, which holds only the first's"
             )
             return
         if self._other_profiler or (self._owner is None and torch_api.profiler._is_profiler_enabled):
             self._suspend()
             if self.trigger.wants(step):
-                warn("other-profiler", "another torch profiler is running: captures wait until it stops")
+                self._journal.warn(
+                    "other-profiler", "another torch profiler is running: captures wait until it stops"
+                )
             return
         if self._taken_over:
             self._suspend()
@@ -125,37 +148,36 @@ class Capturer:
         if not self.trigger.continues_with(step, now_s) and self._enclosing.forbid_a_new_piece():
             self._suspend()
             return
-        records.clear_alarm()
+        annotations.clear_alarm()
         was_recording = self._capture
         self._apply(self.trigger.step_begins(step, now_s))
         self._in_step, self._step_ended_at = self._owner is not None, None
         if self._in_step and self._capture is not was_recording:
             wakeups.call_when_thread_ends(self.suspend)
-            if not engine_reports_idle and wakeups.on_main_thread():
-                wakeups.ticker.start(self._tick)
+            self._wants_ticks = not idle_follows and wakeups.on_main_thread()
 
     @_exclusive
-    def step_ends(self, engine_reports_idle: bool) -> None:
-        if self._owner != threading.get_ident():
+    def step_ends(self, idle_follows: bool) -> None:
+        if self._owner != threads.get_ident():
             return
         self._in_step = False
         if self._other_profiler or self._taken_over:
             self._suspend()
-        elif not engine_reports_idle:
+        elif not idle_follows:
             # The next step may never come, so a complete capture is written at once.
             self._apply(self.trigger.stop_if_spent(self._now_s()))
             if self._owner is not None:
                 self._step_ended_at = time.monotonic(), time.thread_time()
-                records.set_alarm(_IDLE_SPANS, self.suspend)
+                annotations.set_alarm(_IDLE_SPANS, self.suspend)
 
     @_exclusive
     def suspend(self) -> None:
-        if self._owner == threading.get_ident() and accelerator.is_real_execution():
+        if self._owner == threads.get_ident() and accelerator.is_real_execution():
             self._suspend()
 
     @_exclusive
     def start_over(self) -> None:
-        if self._owner == threading.get_ident() and not self._taken_over:
+        if self._owner == threads.get_ident() and not self._taken_over:
             self._pieces.drop()
             self._stopped()
             self._pieces.clear_marker()
@@ -165,10 +187,17 @@ class Capturer:
     @_exclusive
     def close(self) -> None:
         """Write what there is. A piece on another thread is written when that thread ends."""
-        if self._owner == threading.get_ident():
+        if self._owner == threads.get_ident():
             self._suspend()
         if self._owner is None:
             self.trigger = Trigger()
+
+    def ask_for_tick(self) -> None:
+        """From the watcher: with no step and no word of idleness, a capture would outlast its limit."""
+        if self._wants_ticks and not self._is_tick_pending:
+            self._is_tick_pending = True
+            if not core.call_on_main_thread(self._receive_tick):
+                self._is_tick_pending = False
 
     def other_profiler_arrives(self) -> None:
         with self._changed:
@@ -177,8 +206,10 @@ class Capturer:
             self._other_profiler = True
             if self._owner is None:
                 return
-            warn("other-profiler", "another torch profiler started: the capture resumes when it stops")
-            if self._owner == threading.get_ident():
+            self._journal.warn(
+                "other-profiler", "another torch profiler started: the capture resumes when it stops"
+            )
+            if self._owner == threads.get_ident():
                 self._stand_aside()
             elif not self._taken_over:
                 self._taken_over = not self._changed.wait_for(lambda: self._owner is None, _HANDOVER_S)
@@ -188,9 +219,9 @@ class Capturer:
 
     def disown(self) -> bool:
         """Leave the recording to the parent of this forked process. Says whether there was one."""
-        self._changed = threading.Condition()
+        self._changed = threading.Condition(threads.RLock())
         self._fuse.blown = True
-        records.clear_alarm()
+        annotations.clear_alarm()
         if self._pieces.recording is None:
             return False
         self._pieces.recording.disown()
@@ -202,9 +233,14 @@ class Capturer:
             self._discard_taken_over()
         self._suspend()
 
+    def _receive_tick(self) -> None:
+        self._is_tick_pending = False
+        if not core.is_shielded(None):
+            self._tick()
+
     @_exclusive
     def _tick(self) -> None:
-        if self._owner != threading.get_ident() or self._in_step:
+        if self._owner != threads.get_ident() or self._in_step:
             return
         if torch_api.dynamo_frame_hook() or not accelerator.is_real_execution():
             return
@@ -249,32 +285,31 @@ class Capturer:
         match action:
             case StartPiece() if action.is_first and self._disk_is_full():
                 reason = "the run directory has reached --max-disk"
-                warn("max-disk", f"{reason}: no further capture starts")
+                self._journal.warn("max-disk", f"{reason}: no further capture starts")
                 self._apply(self.trigger.abandon(reason))
             case StartPiece():
                 self._pieces.start(action)
                 self._enclosing.piece_starts()
-                self._owner, self._capture = threading.get_ident(), action.capture
+                self._owner, self._capture = threads.get_ident(), action.capture
             case StopPiece():
                 self._stopped()
                 self._pieces.stop(action)
             case EndCapture():
                 self._pieces.end(action)
             case CloseWindow():
-                note(WindowClosed(action.capture.window_index, action.reason))
+                self._journal.note(WindowClosed(action.capture.window_index, action.reason))
 
     def _stopped(self) -> None:
         self._owner = self._capture = self._step_ended_at = None
-        self._in_step = False
+        self._in_step = self._wants_ticks = False
         self._enclosing.piece_stops(another_may_follow=not self.trigger.is_done)
-        wakeups.ticker.stop()
-        records.clear_alarm()
+        annotations.clear_alarm()
         self._changed.notify_all()
 
     def _fail(self, capture: Capture, reason: str) -> None:
         self._stopped()
         self._apply(self.trigger.give_up(capture, reason))
-        warn("capture-failed", f"a capture of {capture.window} failed: {reason}")
+        self._journal.warn("capture-failed", f"a capture of {capture.window} failed: {reason}")
 
     def _disk_is_full(self) -> bool:
-        return journal.run is not None and journal.run.size_bytes() >= self._max_disk_bytes
+        return (run := self._journal.run) is not None and run.size_bytes() >= self._max_disk_bytes

@@ -1,58 +1,69 @@
 """Following the control file, and carrying out its messages."""
 
 import os
-from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from gpuprof_auto.errors import InputError
-from gpuprof_auto.inside.guard import note, warn
+from gpuprof_auto.inside import core
+from gpuprof_auto.inside.capture.capturer import Capturer
+from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.rundir import control
+from gpuprof_auto.rundir.names import Rank
 from gpuprof_auto.rundir.records import RequestDeclined
 from gpuprof_auto.settings.options import load_settings
 
-if TYPE_CHECKING:
-    from gpuprof_auto.inside.steps.stepper import Stepper
-
 _MOST_BYTES_AT_ONCE = 1 << 20
+_NOTICE_NS = int(5 * control.POLL_S * 1e9)  # for a message to reach the other ranks
 
 
 class Listener:
-    def __init__(self, stepper: "Stepper", path: Path, process: str, group: str) -> None:
-        self._stepper, self._path, self._process, self.group = stepper, path, process, group
-        self._read_bytes = self._size()  # earlier messages were for earlier processes
-        self.outbox: deque[control.Message] = deque()
+    def __init__(self, capturer: Capturer, journal: Journal, path: Path, process: str, rank: Rank) -> None:
+        self._capturer, self._journal, self.path, self._process = capturer, journal, path, process
+        self._group, self._is_alone = control.group_of(rank, process), rank.world_size == 1
+        self._read_bytes = self.known_size = self._size()  # earlier messages were for earlier processes
 
     def poll(self) -> None:
-        if not self.outbox and self._size() == self._read_bytes:
-            return
-        with suppress(OSError):  # the run directory may be gone, or full
-            while self.outbox:
-                control.send(self._path, self.outbox.popleft())
+        with suppress(OSError):  # the run directory may be gone
             for line in self._new_lines():
                 try:
                     self._obey(control.parse(line))
                 except ValueError:
-                    warn("bad-control", f"{self._path} has a line that is no message, which is skipped")
+                    message = f"{self.path} has a line that is no message, which is skipped"
+                    self._journal.warn("bad-control", message)
+
+    def tell_of_slow_step(
+        self, step: core.Step, duration_ns: int, expected_ns: int, steps_begun: int
+    ) -> None:
+        """Starts the windows that wait for such a step, on every rank of the group."""
+        for request, window, repeat in self._capturer.windows_fired_by(step, duration_ns / expected_ns):
+            if self._is_alone:
+                self._capturer.release(control.Release(request, window, repeat, "", 0))
+            else:
+                start_step = steps_begun + 2 + _NOTICE_NS // expected_ns
+                with suppress(OSError):
+                    control.send(self.path, control.Release(request, window, repeat, self._group, start_step))
 
     def _size(self) -> int:
         try:
-            return self._path.stat().st_size
+            return self.path.stat().st_size
         except OSError:
             return 0
 
     def _new_lines(self) -> Iterator[bytes]:
-        if (size := self._size()) < self._read_bytes:  # someone has replaced it
+        self.known_size = size = self._size()
+        if size < self._read_bytes:  # someone has replaced it
             self._read_bytes = 0
         if size > self._read_bytes:
-            with self._path.open("rb") as file:
+            with self.path.open("rb") as file:
                 file.seek(self._read_bytes)
                 content = file.read(_MOST_BYTES_AT_ONCE)
             whole = content.rfind(b"\n") + 1 or len(content) * (len(content) == _MOST_BYTES_AT_ONCE)
             self._read_bytes += whole
+            if len(content) == _MOST_BYTES_AT_ONCE:
+                self.known_size = self._read_bytes
             yield from filter(None, content[:whole].split(b"\n"))
 
     def _obey(self, message: control.Message) -> None:
@@ -60,20 +71,22 @@ class Listener:
             case control.Arm() if self._process in message.start_steps:
                 self._arm(message)
             case control.Stop():
-                self._stepper.capturer.cancel(message.id)
-            case control.Release() if message.group == self.group:
-                self._stepper.capturer.release(message)
+                self._capturer.cancel(message.id)
+            case control.Release() if message.group == self._group:
+                self._capturer.release(message)
 
     def _arm(self, request: control.Arm) -> None:
         try:
             settings = load_settings({**os.environ, **request.variables, "GPUPROF_PROBES": ""})
         except InputError as error:
-            note(RequestDeclined(request.id, str(error), is_late=False))
+            self._journal.note(RequestDeclined(request.id, str(error), is_late=False))
             return
         start_step = request.start_steps[self._process]
         windows = tuple(
             replace(window, start_step=max(window.start_step, start_step)) for window in settings.windows
         )
         deadline = start_step if start_step and not request.may_be_late else None
-        if not self._stepper.arm(request.id, settings, windows, before_step=deadline):
-            note(RequestDeclined(request.id, f"it had already begun step {start_step}", is_late=True))
+        if not self._capturer.arm_before(deadline, request.id, settings, windows):
+            self._journal.note(
+                RequestDeclined(request.id, f"it had already begun step {start_step}", is_late=True)
+            )

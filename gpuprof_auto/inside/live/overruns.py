@@ -5,7 +5,10 @@ import time
 from pathlib import Path
 from types import FrameType
 
-from gpuprof_auto.inside.log.steps import RunningStep
+from gpuprof_auto.inside import core
+from gpuprof_auto.inside.steps.expected import ExpectedTimes
+from gpuprof_auto.inside.steps.step import Progress
+from gpuprof_auto.rundir.step_log import STACK, STACKS
 
 _OVERRUN = 2  # times the expected time
 _SHORTEST_NS = 10_000_000
@@ -17,26 +20,31 @@ _HIDDEN_FILES = (str(Path(__file__).parents[1]), "<gpuprof", "<frozen importlib"
 class OverrunSampler:
     """Samples a step again each time that its age doubles, and the gap after it once."""
 
-    def __init__(self) -> None:
-        self._sampled: RunningStep | None = None
-        self._sampled_after: RunningStep | None = None
+    def __init__(self, progress: Progress, expected: ExpectedTimes) -> None:
+        self._progress, self._expected = progress, expected
+        self._sampled: core.Step | None = None
+        self._sampled_after: core.Step | None = None
         self._next_age_ns = 0
+        self.patience_ns = _SHORTEST_NS  # nothing younger is worth a look
 
-    def look_at(self, latest: RunningStep | None, is_idle: bool, device_ns: int) -> None:
-        """Between steps the host may be waiting for the GPU, whose last step took `device_ns`."""
-        if latest is None:
+    def look(self) -> None:
+        self.patience_ns = max(_OVERRUN * self._expected.shortest_ns(), _SHORTEST_NS)
+        if (latest := self._progress.latest) is None or not latest.start_ns:
             return
-        first_age_ns = max(_OVERRUN * latest.expected.value_ns or _WITHOUT_EXPECTATION_NS, _SHORTEST_NS)
+        first_age_ns = max(_OVERRUN * self._expected.of(latest) or _WITHOUT_EXPECTATION_NS, _SHORTEST_NS)
         age_ns = time.monotonic_ns() - (latest.end_ns or latest.start_ns)
         if latest.end_ns:
-            if is_idle or latest is self._sampled_after or age_ns < max(first_age_ns, _OVERRUN * device_ns):
+            # Between steps the host may be waiting for the GPU.
+            is_overdue = age_ns >= max(first_age_ns, _OVERRUN * self._progress.device_ns)
+            if self._progress.is_idle or latest is self._sampled_after or not is_overdue:
                 return
             self._sampled_after = latest
         elif age_ns >= (self._next_age_ns if latest is self._sampled else first_age_ns):
             self._sampled, self._next_age_ns = latest, 2 * age_ns
         else:
             return
-        latest.add_stack(_describe(sys._current_frames().get(latest.thread)))
+        text = _describe(sys._current_frames().get(latest.thread)).encode(errors="replace")
+        core.log_record(STACKS, STACK.pack(latest.number, text, time.monotonic_ns()))
 
 
 def _describe(frame: FrameType | None) -> str:

@@ -1,24 +1,39 @@
 """The one thread that a worker runs beside its own."""
 
-import _thread
 import signal
-import time
 from collections.abc import Callable
 
+from gpuprof_auto.inside import core, threads
 from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.journal import Journal
+from gpuprof_auto.inside.live.listener import Listener
+from gpuprof_auto.inside.live.overruns import OverrunSampler
 from gpuprof_auto.rundir.control import POLL_S
+
+_POLLS_PER_ROUND = 10  # `status` gives a heartbeat 2 s
 
 
 class Watcher:
-    """A bare thread, so that the program does not find it among its own or wait for it."""
+    """A bare thread, so that the program does not find it among its own or wait for it.
 
-    def __init__(self, duties: dict[str, Callable[[], None]]) -> None:
-        self._duties = [(Fuse(name), duty) for name, duty in duties.items()]
+    It does its duties twice a second, and at once for a message or an overrun.
+    """
+
+    def __init__(
+        self,
+        journal: Journal,
+        listener: Listener,
+        sampler: OverrunSampler,
+        duties: dict[str, Callable[[], None]],
+    ) -> None:
+        self._listener, self._sampler = listener, sampler
+        duties = {"live control": listener.poll, "sampling overruns": sampler.look, **duties}
+        self._duties = [(Fuse(journal, name), duty) for name, duty in duties.items()]
         self.is_stopped = False
         # It inherits the mask. A signal that it took would not wake the program's own blocking call.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            _thread.start_new_thread(self._run, ())
+            threads.start_new_thread(self._run, ())
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -26,4 +41,7 @@ class Watcher:
         while not self.is_stopped:
             for fuse, duty in self._duties:
                 fuse.call(duty)
-            time.sleep(POLL_S)
+            path, known_size = bytes(self._listener.path), self._listener.known_size
+            core.wait_for_news(
+                path, known_size, self._sampler.patience_ns, int(POLL_S * 1e9), _POLLS_PER_ROUND
+            )

@@ -1,19 +1,23 @@
 """Time that a thread spends waiting: for other ranks, or for a free core."""
 
 import os
-import threading
 from contextlib import ExitStack
 from functools import update_wrapper
+from time import monotonic_ns
 from typing import Any
 
-from gpuprof_auto.inside import torch_api
-from gpuprof_auto.inside.log import rings
-from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, CPU_WAIT
+from gpuprof_auto.inside import core, torch_api
+from gpuprof_auto.inside.core.conditions import NO_LOG_YET
+from gpuprof_auto.inside.core.names import names
+from gpuprof_auto.inside.steps.expected import ExpectedTimes
+from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, CPU_WAIT, PAUSES, SPANS
 
 _SHORTEST_COLLECTIVE_NS = 20_000  # NCCL's wait only orders two streams, and would fill the ring
-_SHORTEST_CPU_WAIT_NS = 500_000
+SHORTEST_CPU_WAIT_NS = 500_000
+READ_EVERY_NS = 50_000_000
+_OVERRUN = 1.5  # times the expected time
 
-_collective_name, _cpu_name = rings.name_code(COLLECTIVE_WAIT), rings.name_code(CPU_WAIT)
+_COLLECTIVE_NAME, _CPU_NAME = names.code(COLLECTIVE_WAIT, "wait"), names.code(CPU_WAIT)
 
 
 def watch_collectives(torch: Any, undo: ExitStack) -> None:
@@ -27,10 +31,10 @@ def watch_collectives(torch: Any, undo: ExitStack) -> None:
     def wait(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch_api.is_dynamo_tracing():
             return original(self, *args, **kwargs)
-        began_ns = rings.now_ns()
+        began_ns = monotonic_ns()
         result = original(self, *args, **kwargs)
-        if rings.span_slots is not None and rings.now_ns() - began_ns >= _SHORTEST_COLLECTIVE_NS:
-            rings.close((next(rings.span_slots), _collective_name, began_ns))
+        if monotonic_ns() - began_ns >= _SHORTEST_COLLECTIVE_NS and not core.holds(NO_LOG_YET):
+            core.log_span(SPANS, _COLLECTIVE_NAME, began_ns)
         return result
 
     torch_api.keep_dynamo_out_of(wait.__code__, with_callees=True)
@@ -39,29 +43,35 @@ def watch_collectives(torch: Any, undo: ExitStack) -> None:
 
 
 class RunQueue:
-    """Linux totals the time that a thread was ready to run but had no core. This tells it from sleep."""
+    """Linux totals the time that a thread was ready to run but had no core. This tells it from sleep.
 
-    def __init__(self) -> None:
-        self._reading = threading.Lock()
-        self._thread_id = self._total_ns = 0
+    The stepping thread reads that itself: a descriptor that another one opened could change the number
+    that the program gets next.
+    """
 
-    def log_wait_of(self, thread_id: int) -> None:
+    def __init__(self, expected: ExpectedTimes) -> None:
+        self._expected = expected
+        self.off_cpu_ns = 0  # of the step after which it was last read
+        self._thread = self._total_ns = self._read_ns = 0
+
+    def step_was_off_cpu(self, step: core.Step) -> None:
+        is_due = step.end_ns - self._read_ns >= READ_EVERY_NS
+        if is_due or 0 < _OVERRUN * self._expected.of(step) < step.end_ns - step.start_ns - 1e6:
+            self.off_cpu_ns = step.off_cpu_ns
+            self.log_wait(step.thread)
+
+    def log_wait(self, thread: int) -> None:
         """All of it since the last call, as one pause that ends now."""
-        if rings.span_slots is None or not self._reading.acquire(blocking=False):
-            return
+        self._read_ns = monotonic_ns()
         try:
-            # Without pathlib, which would double the cost of the thread that calls this.
-            file = os.open(f"/proc/self/task/{thread_id}/schedstat", os.O_RDONLY)
+            file = os.open("/proc/thread-self/schedstat", os.O_RDONLY)  # pathlib would double the cost
             try:
                 total_ns = int(os.read(file, 64).split()[1])
             finally:
                 os.close(file)
-        except OSError:  # the thread has ended, or this kernel does not count
-            pass
-        else:
-            waited_ns = total_ns - self._total_ns if thread_id == self._thread_id else 0
-            self._thread_id, self._total_ns = thread_id, total_ns
-            if waited_ns >= _SHORTEST_CPU_WAIT_NS:
-                rings.close((next(rings.pause_slots), _cpu_name, rings.now_ns() - waited_ns))
-        finally:
-            self._reading.release()
+        except OSError:  # this kernel does not count
+            return
+        waited_ns = total_ns - self._total_ns if thread == self._thread else 0
+        self._thread, self._total_ns = thread, total_ns
+        if waited_ns >= SHORTEST_CPU_WAIT_NS:
+            core.log_span(PAUSES, _CPU_NAME, self._read_ns - waited_ns)

@@ -2,15 +2,18 @@
 
 import inspect
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
 import wrapt
 
-from gpuprof_auto.inside.guard import describe_error, note, warn
-from gpuprof_auto.inside.patches import Patch
+from gpuprof_auto.inside.guard import Fuse, describe_error
+from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.probes.scopes import Instrumentation
-from gpuprof_auto.inside.torch_api import when_imported
+from gpuprof_auto.inside.torch_api import COMPILED_FROM, when_imported
+from gpuprof_auto.inside.wrapping.patches import Patch
 from gpuprof_auto.rundir.records import EngineFound, ProbeAttached, ProbeMissing
 from gpuprof_auto.settings.engine_tables import installed_version
 from gpuprof_auto.settings.probe_table import Location, Probe, ProbeTable
@@ -19,10 +22,13 @@ MAIN = "__main__"
 
 
 class AttachedTable:
-    def __init__(self, table: ProbeTable, nvtx_groups: frozenset[str]) -> None:
-        self.table = table
-        self._nvtx_groups = nvtx_groups
-        self._patches: list[tuple[Probe, Patch, Instrumentation]] = []
+    def __init__(
+        self, table: ProbeTable, journal: Journal, instrument: Callable[[Probe, str | None], Instrumentation]
+    ) -> None:
+        self.table, self._journal, self._instrument = table, journal, instrument
+        self._instrumentations: dict[Probe, Instrumentation] = {}
+        self._patches: list[tuple[Probe, Patch]] = []
+        self._attached: dict[tuple[Probe, Location], ModuleType] = {}
         self._failures: dict[tuple[Probe, Location], str] = {}
         self._version: str | None = None
         self._engine_seen = False
@@ -37,37 +43,50 @@ class AttachedTable:
         if self.table.engine:  # so that an engine whose modules have all moved is still noticed
             modules |= {module.partition(".")[0] for module in modules}
         for name in sorted(modules):
-            when_imported(name, lambda module, name=name: self._imported(name, module), f"probing {name}")  # type: ignore[misc]
+            when_imported(name, partial(self._imported, name), Fuse(self._journal, f"probing {name}"))
 
     def attach(self, probe: Probe, at: Location, module: ModuleType) -> None:
         if self._detached:
             return
         try:
             if not self._is_wrapped(probe, wrapt.resolve_path(module, at.attribute)[2]):
-                instrumentation = Instrumentation(probe, self.table.engine, self._nvtx_groups)
-                patch = Patch(module, at.attribute, instrumentation.decorate)
-                self._patches.append((probe, patch, instrumentation))
+                if probe not in self._instrumentations:
+                    self._instrumentations[probe] = self._instrument(probe, self.table.engine)
+                self._patches.append(
+                    (probe, Patch(module, at.attribute, self._instrumentations[probe].decorate))
+                )
         except AttributeError:
             self.fail(probe, at, f"{at.module} has no {at.attribute}")
         except Exception as error:
             self.fail(probe, at, f"{at} cannot be wrapped: {describe_error(error)}")
         else:
-            note(ProbeAttached(self.table.engine, probe.name, str(at)))
+            if (probe, at) not in self._attached:
+                self._journal.note(ProbeAttached(self.table.engine, probe.name, str(at)))
+            self._attached[probe, at] = module
+
+    def warn_of_replaced_targets(self) -> None:
+        for (probe, at), module in list(self._attached.items()):
+            if callable(current := find_target(module, at)) and not self._is_wrapped(probe, current):
+                message = (
+                    f"{at} was replaced after it had been probed, so calls of the new one may be missing"
+                )
+                self._journal.warn("probe-replaced", message)
 
     def fail(self, probe: Probe, at: Location, reason: str) -> None:
         """A probe is missing once all its locations have failed."""
         self._failures.setdefault((probe, at), reason)
         if all((probe, other) in self._failures for other in probe.at) and probe.expected_in(self._version):
-            note(ProbeMissing(self.table.engine, probe.name, reason))
+            self._journal.note(ProbeMissing(self.table.engine, probe.name, reason))
             if at.module != MAIN:  # most processes of a run have some other __main__
-                warn("probe-missing", f"probe {probe.name} is missing: {reason}")
+                self._journal.warn("probe-missing", f"probe {probe.name} is missing: {reason}")
 
     def detach(self) -> None:
         self._detached = True
-        while self._patches:
-            _, patch, instrumentation = self._patches.pop()
+        self._attached.clear()
+        for instrumentation in self._instrumentations.values():
             instrumentation.switch_off()
-            patch.undo()
+        while self._patches:
+            self._patches.pop()[1].undo()
 
     def _imported(self, name: str, module: ModuleType) -> None:
         if self._detached:
@@ -81,18 +100,27 @@ class AttachedTable:
 
     def _meet_engine(self, engine: str) -> None:
         self._version = installed_version(self.table)
-        note(EngineFound(engine, self._version))
+        self._journal.note(EngineFound(engine, self._version))
         for probe, at in self.targets:
             if _is_surely_absent(at.module):  # its import hook will never fire
                 self.fail(probe, at, f"there is no module {at.module}")
 
     def _is_wrapped(self, probe: Probe, current: object) -> bool:
         """Also when the function came here by inheritance or import, from where we had wrapped it."""
-        ours = {
-            id(_function_of(patch.wrapper)) for other, patch, _ in self._patches if other.name == probe.name
-        }
+        ours = {id(_function_of(patch.wrapper)) for other, patch in self._patches if other.name == probe.name}
         function = _function_of(current)
-        return callable(function) and id(inspect.unwrap(function, stop=lambda f: id(f) in ours)) in ours
+        if not callable(function):
+            return False
+        # Inside torch.compile, our wrapper does nothing.
+        return id(inspect.unwrap(function, stop=lambda f: id(f) in ours or hasattr(f, COMPILED_FROM))) in ours
+
+
+def find_target(module: ModuleType, at: Location) -> object:
+    """None if it is not there. It runs none of the program's code, so any thread may ask."""
+    found: object = module
+    for name in at.attribute.split("."):
+        found = inspect.getattr_static(found, name, None)
+    return _function_of(found)
 
 
 def _function_of(attribute: object) -> object:

@@ -1,7 +1,7 @@
 """Probing the script itself, whose functions do not exist until its lines have run.
 
 No import hook fires at the right time, so we follow the script's top-level lines with `sys.settrace`,
-and stop as soon as the last target is defined.
+and stop as soon as no line is left that could define a target.
 """
 
 import dis
@@ -12,11 +12,13 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from gpuprof_auto.inside import core
 from gpuprof_auto.inside.guard import Fuse
-from gpuprof_auto.inside.patches import Patch
-from gpuprof_auto.inside.probes.attach import MAIN, AttachedTable
-from gpuprof_auto.inside.spans.wrappers import Args, Kwargs, Scope, wrap
+from gpuprof_auto.inside.journal import Journal
+from gpuprof_auto.inside.probes.attach import MAIN, AttachedTable, find_target
 from gpuprof_auto.inside.torch_api import when_imported
+from gpuprof_auto.inside.wrapping.patches import Patch, add_scopes
+from gpuprof_auto.inside.wrapping.scope import Scope
 from gpuprof_auto.settings.probe_table import Location, Probe
 
 _MAIN_NAMES = (MAIN, "__mp_main__")
@@ -29,23 +31,24 @@ class _Target(NamedTuple):
     at: Location
 
     @property
-    def global_name(self) -> str:
-        return self.at.attribute.partition(".")[0]
+    def stored_names(self) -> list[str]:
+        return self.at.attribute.split(".")
 
 
-class MainScriptWatcher(Scope):
-    """As a scope, it watches while multiprocessing runs the script again in a spawned child."""
+class MainScriptWatcher:
+    """It also watches while multiprocessing runs the script again in a spawned child."""
 
-    def __init__(self, tables: list[AttachedTable]) -> None:
+    def __init__(self, tables: list[AttachedTable], journal: Journal) -> None:
         self._targets = [_Target(table, probe, at) for table in tables for probe, at in table.targets]
-        self._fuse = Fuse("probing __main__")
+        self._fuse = Fuse(journal, "probing __main__")
         self._script: FrameType | None = None
-        self._pending: list[_Target] = []
-        self._last_stores: dict[str, tuple[int, int]] = {}
+        self._pending: dict[_Target, object] = {}  # with what was in its place at the last look
+        self._last_lines: dict[str, int] = {}
+        self._trace_line = partial(core.shielded, self._on_line)  # what it raises would end the tracing
         self._spawn_patches: list[Patch] = []
 
     def start(self) -> None:
-        when_imported("multiprocessing.spawn", self._watch_spawn, "probing __main__ in spawned children")
+        when_imported("multiprocessing.spawn", self._watch_spawn, self._fuse)
         frame: FrameType | None = sys._getframe()
         while frame is not None and not _is_script(frame):
             frame = frame.f_back
@@ -58,16 +61,12 @@ class MainScriptWatcher(Scope):
         for patch in self._spawn_patches:
             patch.undo()
 
-    def enter(self, args: Args, kwargs: Kwargs) -> bool | None:
-        return self._begin_tracing() or None
-
-    def exit(self, entered: bool) -> None:
-        self._end_tracing()
-
     def _watch_spawn(self, spawn: Any) -> None:
         if self._targets:
-            names = ("prepare", "import_main_path")
-            self._spawn_patches = [Patch(spawn, name, partial(wrap, scope=self)) for name in names]
+            scope = Scope(
+                self._fuse, lambda *args: self._begin_tracing() or None, lambda _: self._end_tracing()
+            )
+            self._spawn_patches = [add_scopes(spawn, name, scope) for name in ("prepare", "import_main_path")]
 
     def _begin_tracing(self) -> bool:
         if sys.gettrace() is None:
@@ -96,37 +95,46 @@ class MainScriptWatcher(Scope):
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> _TraceFunction | None:
         self._fuse.call(self._attach_defined, frame, event == "return")
         if self._pending and not self._fuse.blown:
-            return self._on_line
+            return self._trace_line
         self._end_tracing()
         return None
 
     def _find_targets(self, frame: FrameType) -> None:
         spec, file = frame.f_globals.get("__spec__"), frame.f_globals.get("__file__")
         script_names = (MAIN, spec.name if spec else Path(file or "").stem)
-        self._pending = [target for target in self._targets if target.at.module in script_names]
-        self._last_stores = _last_stores(frame.f_code) if self._pending else {}
+        self._pending = {target: None for target in self._targets if target.at.module in script_names}
+        self._last_lines = _last_lines(frame.f_code) if self._pending else {}
 
     def _attach_defined(self, frame: FrameType, script_ended: bool) -> None:
-        for target in list(self._pending):
-            # Both must be past: exception handlers are compiled to the end, and a signature spans lines.
-            offset, line = self._last_stores.get(target.global_name, (-2, -2))
-            is_too_late = script_ended or (frame.f_lasti > offset and (frame.f_lineno or 0) > line)
-            if target.global_name in frame.f_globals or is_too_late:
-                self._pending.remove(target)
-                target.table.attach(target.probe, target.at, sys.modules[frame.f_globals["__name__"]])
+        module = sys.modules[frame.f_globals["__name__"]]
+        for target, seen in list(self._pending.items()):
+            last_line = max(self._last_lines.get(name, -1) for name in target.stored_names)
+            is_final = script_ended or (frame.f_lineno or 0) > last_line
+            current = find_target(module, target.at)
+            if (callable(current) and current is not seen) or (is_final and seen is None):
+                target.table.attach(target.probe, target.at, module)
+                self._pending[target] = find_target(module, target.at)
+            if is_final:
+                del self._pending[target]
 
 
 def _is_script(frame: FrameType) -> bool:
     return frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") in _MAIN_NAMES
 
 
-def _last_stores(code: CodeType) -> dict[str, tuple[int, int]]:
-    """The offset and line after which the code can no longer define each global."""
-    stores: dict[str, tuple[int, int]] = {}
-    line_starts, line = dict(dis.findlinestarts(code)), 0
+def _last_lines(code: CodeType) -> dict[str, int]:
+    """For each name, the line after which the code can no longer store a function under it."""
+    last_lines: dict[str, int] = {}
+    line_starts, line, statement_end, before = dict(dis.findlinestarts(code)), 0, 0, ""
     for instruction in dis.get_instructions(code):
         line = line_starts.get(instruction.offset) or line
-        if instruction.opname in ("STORE_NAME", "STORE_GLOBAL"):
-            _, earlier_line = stores.get(instruction.argval, (0, 0))
-            stores[instruction.argval] = instruction.offset, max(line, earlier_line)
-    return stores
+        if instruction.opname == "PUSH_EXC_INFO":  # handlers are compiled out of the order of their lines
+            line = line_starts.get(instruction.offset) or 0
+            statement_end = 0
+        statement_end = max(statement_end, line)  # a signature spans lines
+        if instruction.opname in ("STORE_NAME", "STORE_GLOBAL", "STORE_ATTR"):
+            if before not in ("LOAD_CONST", "FOR_ITER"):
+                last_lines[instruction.argval] = max(statement_end, last_lines.get(instruction.argval, 0))
+            statement_end = 0
+        before = instruction.opname
+    return last_lines

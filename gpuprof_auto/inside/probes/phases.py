@@ -4,17 +4,14 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import count
+from typing import Any, ClassVar
 
 from gpuprof_auto.inside import accelerator
-from gpuprof_auto.inside.guard import Fuse, note
+from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.spans.span import OpenSpan, Span
-from gpuprof_auto.inside.spans.wrappers import Args, Kwargs, Scope
 from gpuprof_auto.rundir.records import Details, PhaseBegan, PhaseEnded
 
 _MOST_RECORDED = 1000  # for each probe: a trainer may send weights tensor by tensor, for days
-
-_numbers = count(1)
-_under_way: set[str] = set()  # by label: one of a probe's targets may call another
 
 
 @dataclass(frozen=True)
@@ -26,44 +23,43 @@ class _Phase:
     opened: OpenSpan
 
 
-class PhaseScope(Scope):
-    lasts_through_awaits = True
+class Phases:
+    """The calls of one probe."""
 
-    def __init__(self, span: Span, details: Callable[..., object] | None, fuse: Fuse) -> None:
-        self._span, self._details, self._fuse = span, details, fuse
+    _numbers: ClassVar = count(1)  # unique within a journal
+
+    def __init__(self, span: Span, details: Callable[..., object] | None, journal: Journal) -> None:
+        self._span, self._details, self._journal = span, details, journal
+        self._under_way: set[str] = set()  # by label: one of a probe's targets may call another
         self._recorded = 0
 
-    def enter(self, args: Args, kwargs: Kwargs) -> _Phase | None:
-        return self._fuse.call(self._begin, args, kwargs)
-
-    def exit(self, entered: _Phase) -> None:
-        _under_way.discard(entered.label)
-        self._fuse.call(self._end, entered)
-        Span.close(entered.opened)
-
-    def _begin(self, args: Args, kwargs: Kwargs) -> _Phase | None:
+    def begin(self, /, *args: Any, **kwargs: Any) -> _Phase | None:
         is_recorded = self._recorded < _MOST_RECORDED
-        if not is_recorded and not self._span.is_wanted():
+        if not is_recorded and not self._span.is_traced():
             return None
         details = _checked(self._details(*args, **kwargs)) if self._details else {}
         listed = " ".join(f"{key}={value}" for key, value in details.items())
-        if (label := self._span.name + f"[{listed}]" * bool(listed)) in _under_way:
+        if (label := self._span.title + f"[{listed}]" * bool(listed)) in self._under_way:
             return None
-        _under_way.add(label)
-        number, free_bytes = next(_numbers) if is_recorded else None, accelerator.free_bytes()
+        self._under_way.add(label)
+        number, free_bytes = next(self._numbers) if is_recorded else None, accelerator.free_bytes()
         if number is not None:
             self._recorded += 1
-            note(PhaseBegan(number, self._span.name, time.time_ns(), free_bytes, details))
+            self._journal.note(PhaseBegan(number, self._span.title, time.time_ns(), free_bytes, details))
         return _Phase(number, time.perf_counter_ns(), free_bytes, label, self._span.open(label))
 
-    def _end(self, phase: _Phase) -> None:
-        duration_ns, free_bytes = time.perf_counter_ns() - phase.began_ns, accelerator.free_bytes()
-        if phase.number is not None:
-            note(PhaseEnded(phase.number, duration_ns, free_bytes))
-        if phase.free_bytes is not None and free_bytes is not None and self._span.is_traced():
-            # A span's name is fixed when it opens, so the figures get a short one of their own.
-            figures = f"free_bytes[before={phase.free_bytes} after={free_bytes}]"
-            Span.close(Span(figures, nvtx=self._span.nvtx, is_logged=False).open())
+    def end(self, phase: _Phase) -> None:
+        self._under_way.discard(phase.label)
+        try:
+            duration_ns, free_bytes = time.perf_counter_ns() - phase.began_ns, accelerator.free_bytes()
+            if phase.number is not None:
+                self._journal.note(PhaseEnded(phase.number, duration_ns, free_bytes))
+            if phase.free_bytes is not None and free_bytes is not None and self._span.is_traced():
+                # A span's name is fixed when it opens, so the figures get a short one of their own.
+                figures = f"free_bytes[before={phase.free_bytes} after={free_bytes}]"
+                Span.close(Span(figures, self._journal, nvtx=self._span.nvtx, is_logged=False).open())
+        finally:
+            Span.close(phase.opened)
 
 
 def _checked(details: object) -> Details:

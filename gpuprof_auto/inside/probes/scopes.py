@@ -1,101 +1,197 @@
-"""Turning a probe's keys into wrappers."""
+"""Turning a probe's keys into scopes. This is all that a table can do."""
 
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
-from gpuprof_auto.inside import torch_api
+from gpuprof_auto.inside.core.conditions import ALWAYS, HAS_DEVICE, NO_LOG_YET, NO_RANK_YET
 from gpuprof_auto.inside.guard import Fuse
-from gpuprof_auto.inside.log import rings
-from gpuprof_auto.inside.probes.phases import PhaseScope
-from gpuprof_auto.inside.spans.span import OpenSpan, Span
-from gpuprof_auto.inside.spans.wrappers import Args, Function, Kwargs, Scope, SpanScope, wrap
-from gpuprof_auto.inside.steps.scope import DeviceWork, StepScope
-from gpuprof_auto.inside.steps.step import Step, infer_step, step_from_description
+from gpuprof_auto.inside.probes.phases import Phases
+from gpuprof_auto.inside.probes.preflight import Preflight
+from gpuprof_auto.inside.probes.root_module import RootModuleSteps
+from gpuprof_auto.inside.probes.shutdown import wait_for_recording_workers
+from gpuprof_auto.inside.probes.step_label import StepLabel
+from gpuprof_auto.inside.recorder import Recorder
+from gpuprof_auto.inside.spans.span import Span
+from gpuprof_auto.inside.steps.step import StepSource, infer_sizes, infer_step
+from gpuprof_auto.inside.wrapping.calls import wrap_call
+from gpuprof_auto.inside.wrapping.scope import Extent, Function, Scope
+from gpuprof_auto.inside.wrapping.wrappers import wrap
+from gpuprof_auto.rundir.names import Rank
 from gpuprof_auto.settings.probe_table import INFERRED_STAGE, Location, Probe
 
 
 class Instrumentation:
-    """All the wrappers of one probe. They share a fuse, so its first error switches off its hooks."""
+    """All the scopes of one probe. Its hooks share a fuse, so the first error switches them all off."""
 
-    def __init__(self, probe: Probe, engine: str | None, nvtx_groups: frozenset[str]) -> None:
-        self._probe = probe
-        self._fuse = Fuse(f"probe {probe.name}")
-        self._scopes: list[Scope] = []  # innermost first
-        emitted = functools.partial(_engine_emits, probe.emitted_if, probe.nvtx_emitted_if)
-        span = Span(probe.name, probe.color, probe.group in nvtx_groups, emitted) if probe.span else None
-        if probe.step or probe.describe:
-            emitted = functools.partial(_engine_emits, probe.step_emitted_if, probe.step_nvtx_emitted_if)
-            self._scopes.append(StepScope(engine or probe.name, self._describe, self._fuse, span, emitted))
-        elif span and probe.phase:
-            self._scopes.append(
-                PhaseScope(span, self._hook(probe.details) if probe.details else None, self._fuse)
-            )
-        elif span and probe.label:
-            self._scopes.append(_LabelledSpan(span, self._hook(probe.label)))
-        elif span:
-            self._scopes.append(SpanScope(span))
-        if probe.device_work:
-            self._scopes.append(DeviceWork())
-        if probe.around:
-            self._scopes.append(_Around(self._hook(probe.around), self._fuse))
+    def __init__(
+        self,
+        recorder: Recorder,
+        root_steps: RootModuleSteps,
+        preflight: Preflight,
+        probe: Probe,
+        engine: str | None,
+    ) -> None:
+        self._recorder, self._root_steps, self._preflight = recorder, root_steps, preflight
+        self._probe, self._source_name = probe, engine or probe.name
+        self._fuse = Fuse(recorder.journal, f"probe {probe.name}")
+        self._scopes = [*self._before(), *self._around(), *self._span_and_step(), *self._after()]
+        self._returned = Scope(self._fuse, self._wrap_returned, extent=Extent.RESULT)
+        self._returned.replaces_result = True
 
     def decorate(self, function: Function) -> Function:
-        for scope in self._scopes:
-            function = wrap(function, scope, returns_context=self._probe.returns_context)
-        if self._probe.after:
-            function = _then(function, self._hook(self._probe.after))
-        if self._probe.before:
-            function = _first(self._hook(self._probe.before), function)
-        return function
+        if self._probe.preflight == "instead" and self._preflight.is_wanted:
+            function = functools.update_wrapper(lambda *args, **kwargs: None, function)
+        if self._probe.returns_function:
+            return wrap(function, [self._returned])
+        return wrap(function, self._scopes, self._probe.returns_context)
 
     def switch_off(self) -> None:
         """Copies of a wrapper live on in `from module import name` and in bound methods."""
-        self._fuse.blown = True
-        for scope in self._scopes:
+        for scope in (*self._scopes, self._returned):
             scope.switch_off()
 
-    def _hook(self, at: Location) -> Function:
-        function: Function | None = None
+    def _before(self) -> Iterator[Scope]:
+        probe, recorder = self._probe, self._recorder
+        if not probe.span:  # reaching any probe starts the step log, for its GC pauses
+            yield self._event(True, lambda: recorder.log.create(), when=NO_LOG_YET)
+        if probe.rank:
+            yield self._hook(probe.rank, self._rank_is, when=NO_RANK_YET)
+        if probe.preflight and self._preflight.is_wanted:
+            yield self._event(True, self._preflight.measure_once)
+        if probe.model:
+            yield self._hook(probe.model, recorder.model_is)
+        if probe.idle:
+            yield self._event(probe.idle, recorder.idle)
+        if probe.graph_replay:
+            yield self._event(True, recorder.step_replays_graph)
+        if probe.forward_thread:
+            yield self._event(True, self._warn_of_forward_thread)
+        if probe.shutdown:
+            yield self._event(True, partial(wait_for_recording_workers, recorder.journal))
+        if probe.before:
+            yield self._hook(probe.before)
 
-        def hook(*args: Any, **kwargs: Any) -> Any:
-            nonlocal function
-            if self._fuse.blown:
-                return None
-            try:
-                if function is None or rings.is_pending:
-                    rings.is_open()  # reaching any probe starts the step log, for its GC pauses
-                    function = _function_at(at)
-                return function(*args, **kwargs)
-            except Exception as error:
-                self._fuse.blow(error)
-                return None
+    def _around(self) -> Iterator[Scope]:
+        probe, loops = self._probe, self._root_steps
+        if probe.engine_loop:
+            yield Scope(self._fuse, loops.engine_loop_begins, loops.engine_loop_ends, extent=Extent.YIELDS)
+        if probe.around:
+            scope = self._hook(probe.around, _enter_context, extent=Extent.YIELDS)
+            scope.end = _exit_context
+            yield scope
 
-        return hook
+    def _span_and_step(self) -> Iterator[Scope]:
+        probe, recorder = self._probe, self._recorder
+        scopes: list[Scope] = []
+        span = self._span() if probe.span else None
+        if probe.is_step:
+            source = self._step_source()
+            emitted = partial(_engine_emits, probe.step_emitted_if, probe.step_nvtx_emitted_if)
+            step = Scope(self._fuse, partial(recorder.step_begins, source), recorder.step_returns)
+            self._fuse.on_blow.append(recorder.idle)  # no further step will end the capture
+            scopes = [step, *filter(None, [span]), StepLabel(recorder, source, emitted)]
+        elif span and probe.phase:
+            phases = Phases(span, _lazily(probe.details) if probe.details else None, recorder.journal)
+            scopes = [Scope(self._fuse, phases.begin, phases.end, name=span.name)]
+        elif span:
+            if probe.label:
+                span.label_calls(partial(self._fuse.call, _lazily(probe.label)))
+            yield span
+        for scope in scopes:
+            scope.extent = Extent.AWAITS
+            yield scope
+        if probe.device_work:
+            yield Scope(self._fuse, self._mark_device, self._mark_device, when=HAS_DEVICE)
 
-    @functools.cached_property
-    def _describer(self) -> Function:
-        assert self._probe.describe is not None
-        return _function_at(self._probe.describe)
+    def _after(self) -> Iterator[Scope]:
+        probe, recorder = self._probe, self._recorder
+        if probe.after:
+            scope = self._hook(probe.after, extent=Extent.RESULT)
+            scope.replaces_result = True
+            yield scope
+        if probe.model_after:
+            yield self._hook(probe.model_after, recorder.model_is, extent=Extent.RESULT)
+        if probe.ends_step:
+            yield self._event(probe.ends_step, recorder.step_ends, extent=Extent.RESULT)
+        if probe.idle_after:
+            yield self._event(probe.idle_after, recorder.idle, extent=Extent.RESULT)
 
-    def _describe(self, args: Args, kwargs: Kwargs) -> Step | None:
-        stage = None if self._probe.step == INFERRED_STAGE else self._probe.step
-        if self._probe.describe:
-            description = self._describer(*args, **kwargs)
-            if description is None or type(description) is Step:
-                return description
-            return step_from_description(description, stage or "other")
-        inferred = infer_step(args, kwargs)
-        return inferred._replace(stage=stage, is_inferred=False) if stage else inferred
+    def _hook(
+        self, at: Location, then: Function | None = None, when: int = ALWAYS, extent: Extent = Extent.CALL
+    ) -> Scope:
+        """`then` gets the hook's answer."""
+        scope = Scope(self._fuse, then, when=when, extent=extent)
+        scope.ask = _lazily(at, partial(setattr, scope, "ask"))
+        return scope
+
+    def _event(
+        self,
+        key: bool | Location,
+        event: Callable[[], None],
+        when: int = ALWAYS,
+        extent: Extent = Extent.CALL,
+    ) -> Scope:
+        """On every call, or on those for which a hook says yes."""
+        if isinstance(key, Location):
+            return self._hook(key, lambda answer: event() if answer else None, when, extent)
+        return Scope(self._fuse, lambda *args, **kwargs: event(), when=when, extent=extent)
+
+    def _span(self) -> Span:
+        probe, recorder = self._probe, self._recorder
+        emitted = partial(_engine_emits, probe.emitted_if, probe.nvtx_emitted_if)
+        nvtx = probe.group in recorder.settings.nvtx
+        return Span(probe.name, recorder.journal, probe.color, nvtx, emitted, probe.role)
+
+    def _step_source(self) -> StepSource:
+        probe = self._probe
+        stage = None if probe.step == INFERRED_STAGE else probe.step
+        describe = infer_sizes if stage else infer_step
+        source = StepSource(
+            self._source_name, describe, stage or "other", bool(probe.ends_step), probe.idle_follows
+        )
+        if probe.describe:
+            source.describe = _lazily(probe.describe, partial(setattr, source, "describe"))
+        return source
+
+    def _rank_is(self, fields: dict[str, int | None]) -> None:
+        rank = Rank(**fields)  # type: ignore[arg-type]
+        numbers = (rank.number, rank.world_size, rank.tp, rank.dp or 0, rank.pp or 0, rank.ep or 0)
+        if not all(type(number) is int and number >= 0 for number in numbers):
+            raise TypeError("rank must give plain int")
+        self._recorder.rank_is(rank, self._source_name)
+
+    def _mark_device(self, /, *args: Any, **kwargs: Any) -> bool:
+        self._recorder.step_launches_work()
+        return True
+
+    def _warn_of_forward_thread(self) -> None:
+        if self._recorder.capturer.is_needed:
+            self._recorder.journal.warn(
+                "forward-thread",
+                f"this {self._source_name} runs the forward on another thread, so a capture misses its"
+                f" operators and spans (not its kernels): {self._probe.forward_thread}",
+            )
+
+    def _wrap_returned(self, returned: Function, /, *args: Any, **kwargs: Any) -> Function:
+        scopes = [scope for scope in self._scopes if scope.extent is not Extent.RESULT]
+        result_scopes = [scope for scope in self._scopes if scope.extent is Extent.RESULT]
+        return functools.update_wrapper(wrap_call(returned, scopes, result_scopes, args[:1]), returned)
 
 
-def _function_at(at: Location) -> Function:
-    """Ask at the first call: while the probe attaches, the import could be circular."""
-    found: Any = functools.reduce(getattr, at.attribute.split("."), importlib.import_module(at.module))
-    return found  # type: ignore[no-any-return]
+def _lazily(at: Location, remember: Callable[[Function], object] = bool) -> Function:
+    """A hook is imported at its first call: while the probe attaches, the import could be circular."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        function: Any = functools.reduce(getattr, at.attribute.split("."), importlib.import_module(at.module))
+        remember(function)
+        return function(*args, **kwargs)
+
+    return call
 
 
 def _engine_emits(annotation: tuple[Location, ...], nvtx: tuple[Location, ...]) -> tuple[bool, bool]:
@@ -105,55 +201,10 @@ def _engine_emits(annotation: tuple[Location, ...], nvtx: tuple[Location, ...]) 
     return any_is_true(annotation), any_is_true(nvtx)
 
 
-class _LabelledSpan(SpanScope):
-    def __init__(self, span: Span, label: Function) -> None:
-        super().__init__(span)
-        self._label = label
-
-    def enter(self, args: Args, kwargs: Kwargs) -> OpenSpan | None:
-        if not self.span.is_wanted():
-            return None
-        label = self._label(*args, **kwargs) if self.span.is_traced() else None
-        return self.span.open(label if isinstance(label, str) else None)
+def _enter_context(context: AbstractContextManager[Any]) -> AbstractContextManager[Any]:
+    context.__enter__()
+    return context
 
 
-class _Around(Scope):
-    lasts_through_awaits = lasts_through_yields = True
-
-    def __init__(self, make_context: Callable[..., AbstractContextManager[Any] | None], fuse: Fuse) -> None:
-        self._make_context = make_context
-        self._fuse = fuse
-
-    def enter(self, args: Args, kwargs: Kwargs) -> AbstractContextManager[Any] | None:
-        context = self._make_context(*args, **kwargs)
-        if context is not None:
-            self._fuse.call(lambda: context.__enter__())
-        return None if self._fuse.blown else context
-
-    def exit(self, entered: AbstractContextManager[Any]) -> None:
-        try:  # also after the fuse has blown, to undo what entering did
-            entered.__exit__(None, None, None)
-        except Exception as error:
-            self._fuse.blow(error)
-
-
-def _first(hook: Function, function: Function) -> Function:
-    def preceded(*args: Any, **kwargs: Any) -> Any:
-        if not (torch_api.is_dynamo_tracing() or torch_api.dynamo_frame_hook()):
-            hook(*args, **kwargs)
-        return function(*args, **kwargs)
-
-    torch_api.keep_dynamo_out_of(preceded.__code__)
-    return functools.update_wrapper(preceded, function)
-
-
-def _then(function: Function, hook: Function) -> Function:
-    def followed(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        if torch_api.is_dynamo_tracing() or torch_api.dynamo_frame_hook():
-            return result
-        replacement = hook(result, *args, **kwargs)
-        return result if replacement is None else replacement
-
-    torch_api.keep_dynamo_out_of(followed.__code__)
-    return functools.update_wrapper(followed, function)
+def _exit_context(context: AbstractContextManager[Any]) -> None:
+    context.__exit__(None, None, None)

@@ -1,37 +1,39 @@
 """Spans written by hand, under the names that SGLang gives its own helpers."""
 
+import functools
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
 
-from gpuprof_auto.inside import torch_api
+from gpuprof_auto.inside import core, torch_api
+from gpuprof_auto.inside.core.conditions import LOGGING, TRACING
 from gpuprof_auto.inside.guard import Fuse
-from gpuprof_auto.inside.log import rings
-from gpuprof_auto.inside.spans import markers
-from gpuprof_auto.inside.spans.span import OpenSpan, Span
-from gpuprof_auto.inside.spans.wrappers import SpanScope, wrap, wrap_descriptor
+from gpuprof_auto.inside.journal import Journal
+from gpuprof_auto.inside.spans.span import Span
+from gpuprof_auto.inside.wrapping.wrappers import wrap, wrap_descriptor
 from gpuprof_auto.settings.options import Settings, load_settings
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Color = str | int | None
 
-_settings = Fuse("NVTX", "bad-setting").call(load_settings, os.environ) or Settings()
-_DISABLED = _settings.disable
-_GATES = _settings.nvtx
+_JOURNAL = Journal()  # they work without a session, and may be made before there is one
+_SETTINGS = Fuse(_JOURNAL, "NVTX", "bad-setting").call(load_settings, os.environ) or Settings()
+_DISABLED = _SETTINGS.disable
+_GATES = _SETTINGS.nvtx
 _NO_SPAN = nullcontext()
 
 
 class _Range:
     def __init__(self, span: Span) -> None:
-        self._span = span
-        self._opened: list[OpenSpan] = []
+        self._scopes = (span,)
+        self._entered: list[core.Entered] = []
 
     def __enter__(self) -> None:
-        self._opened.append(self._span.open())
+        self._entered.append(core.enter(self._scopes, 0))
 
     def __exit__(self, *exception: object) -> None:
-        self._span.close(self._opened.pop())
+        self._entered.pop().leave()
 
 
 def profile_range(
@@ -76,23 +78,27 @@ def forward_nvtx_range(
 def _range(name: str, color: _Color, nvtx: bool) -> AbstractContextManager[None]:
     if torch_api.is_dynamo_tracing() or _DISABLED:
         return _NO_SPAN
-    if (
-        not (nvtx or torch_api.profiler._is_profiler_enabled or markers.is_sending or rings.is_wanted)
-        or torch_api.dynamo_frame_hook()
-    ):
+    if not (nvtx or core.holds(TRACING | LOGGING)) or torch_api.dynamo_frame_hook():
         return _NO_SPAN
-    return _Range(Span(name, color, nvtx))
+    return _Range(_span(name, color, nvtx))
+
+
+@functools.lru_cache(maxsize=1024)
+def _span(name: str, color: _Color, nvtx: bool) -> Span:
+    return core.shielded(Span, name, _JOURNAL, color, nvtx)
 
 
 def _decorator(name: str, color: _Color, nvtx: bool) -> Callable[[_Function], _Function]:
     def decorate(function: _Function) -> _Function:
         if _DISABLED:
             return function
-        scope = SpanScope(Span(name, color, nvtx))
-        return cast(_Function, wrap_descriptor(function, lambda inner: wrap(inner, scope)))
+        scopes = [_span(name, color, nvtx)]
+        return cast(_Function, wrap_descriptor(function, lambda inner: wrap(inner, scopes)))
 
     return decorate
 
 
 for _helper in (_range, profile_range, operations_nvtx_range, forward_nvtx_range):
     torch_api.keep_dynamo_out_of(_helper.__code__)
+if core.why_not_native:
+    torch_api.keep_dynamo_out_of(core.holds.__code__)

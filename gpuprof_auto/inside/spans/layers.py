@@ -7,23 +7,23 @@ import weakref
 from typing import Any
 
 from gpuprof_auto.inside import torch_api
-from gpuprof_auto.inside.guard import Fuse, note, warn
-from gpuprof_auto.inside.patches import Patch
+from gpuprof_auto.inside.core.conditions import ALWAYS, NEVER
+from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.spans.span import OpenSpan, Span
-from gpuprof_auto.inside.spans.wrappers import Args, Kwargs, Scope, wrap
+from gpuprof_auto.inside.wrapping.patches import Patch, add_scopes
+from gpuprof_auto.inside.wrapping.scope import Scope
 from gpuprof_auto.rundir.records import LayersNamed
 from gpuprof_auto.settings.options import Settings
 
 
-class LayerSpans(Scope):
-    def __init__(self) -> None:
-        self._patch: Patch | None = None
-        self.configure(Settings())
-
-    def configure(self, settings: Settings) -> None:
-        self._settings = settings
+class LayerSpans:
+    def __init__(self, settings: Settings, journal: Journal) -> None:
+        self._settings, self._journal = settings, journal
         self._is_gated = "layers" in settings.nvtx
-        self._fuse = Fuse("--layers")
+        self._fuse = Fuse(journal, "--layers")
+        self._scope = Scope(self._fuse, self._begin, Span.close)
+        self._patch: Patch | None = None
         self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._named_for: tuple[int, bool] | None = None
         self._spans: dict[int, Span | None] = {}  # by id, since a module need not be hashable
@@ -42,7 +42,8 @@ class LayerSpans(Scope):
         """The settings of the piece that is being recorded, if any."""
         depth = piece.layers if piece else self._settings.layers * self._is_gated
         if depth and self._has_compiled and not self._is_pinned:
-            warn("activity-skipped", "--layers would recompile this program now: give it when the run starts")
+            advice = "--layers would recompile this program now: give it when the run starts"
+            self._journal.warn("activity-skipped", advice)
             depth = 0
         wanted = depth, self._is_gated or (piece is not None and "CUDA_PROFILER" in piece.activities)
         if depth and wanted != self._named_for:
@@ -50,7 +51,8 @@ class LayerSpans(Scope):
             self._spans.clear()
             for model in list(self._models.values()):
                 self._fuse.call(self._name_children, model)
-        self._is_on = bool(depth)
+        self._is_on = bool(depth) and not self._fuse.blown
+        self._scope.when = ALWAYS if self._is_on else NEVER
         self.update()
 
     def before_compiling(self) -> None:
@@ -62,20 +64,20 @@ class LayerSpans(Scope):
     def update(self) -> None:
         is_wanted = (self._is_on or self._is_pinned) and torch_api.torch is not None
         if is_wanted and self._patch is None:
-            self._patch = Patch(torch_api.torch.nn.Module, "__call__", lambda call: wrap(call, self))
+            self._patch = add_scopes(torch_api.torch.nn.Module, "__call__", self._scope)
         elif not is_wanted and self._patch is not None and self._patch.undo():
             self._patch = None
 
-    def enter(self, args: Args, kwargs: Kwargs) -> OpenSpan | None:
-        if not self._is_on:
-            return None
-        if not self._models and id(args[0]) not in self._spans:
-            self._fuse.call(self._name_children, args[0])
-        span = self._spans.get(id(args[0]))
-        return span.open() if span is not None and span.is_wanted() else None
+    def close(self) -> None:
+        self._scope.switch_off()
+        self._is_on = self._is_pinned = False
+        self.update()
 
-    def exit(self, entered: OpenSpan) -> None:
-        Span.close(entered)
+    def _begin(self, module: Any, /, *args: Any, **kwargs: Any) -> OpenSpan | None:
+        if not self._models and id(module) not in self._spans:
+            self._name_children(module)
+        span = self._spans.get(id(module))
+        return span.open() if span is not None and span.is_traced() else None
 
     def _name_children(self, root: Any) -> None:
         assert self._named_for is not None
@@ -85,11 +87,10 @@ class LayerSpans(Scope):
                 weakref.finalize(module, self._spans.pop, id(module), None)
             path = path.replace("_orig_mod.", "")  # torch.compile's wrapper
             is_shown = path and path.count(".") < depth
-            self._spans[id(module)] = Span(path, nvtx=nvtx, is_logged=False) if is_shown else None
+            self._spans[id(module)] = (
+                Span(path, self._journal, nvtx=nvtx, is_logged=False) if is_shown else None
+            )
             heads.add(path.partition(".")[0])
         if heads := heads - self._noted_heads - {""}:
             self._noted_heads |= heads
-            note(LayersNamed(tuple(sorted(heads))))
-
-
-layers = LayerSpans()
+            self._journal.note(LayersNamed(tuple(sorted(heads))))

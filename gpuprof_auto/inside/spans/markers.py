@@ -1,49 +1,48 @@
 """Spans as roctx ranges, while RPD records a piece."""
 
-import threading
 from collections.abc import Callable
 
-from gpuprof_auto.inside.spans import records
-
-is_sending = False
-
-_push: Callable[[bytes], object]
-_pop: Callable[[], object]
-_thread = 0
-_open: list[object] = []
+from gpuprof_auto.inside import core, threads
+from gpuprof_auto.inside.core.conditions import MARKING
+from gpuprof_auto.inside.spans.annotations import annotations
 
 
-def send_to(push: Callable[[bytes], object], pop: Callable[[], object]) -> None:
-    """For the spans of this thread."""
-    global is_sending, _push, _pop, _thread
-    is_sending, _push, _pop, _thread = True, push, pop, threading.get_ident()
+class Markers:
+    """There is one, as there is one RPD tracer to a process."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = None  # whose spans are sent
+        self._open: list[object] = []
+
+    def send_to(self, push: Callable[[bytes], object], pop: Callable[[], object]) -> None:
+        self._push, self._pop, self.thread = push, pop, threads.get_ident()
+        core.set_condition(MARKING, True)
+
+    def stop_sending(self) -> None:
+        if self._open:
+            self.close(self._open[0])
+        self.forget()
+
+    def forget(self) -> None:
+        core.set_condition(MARKING, False)
+        self.thread = None
+        self._open.clear()
+
+    def open(self, name: str) -> object:
+        if threads.get_ident() != self.thread:
+            return None
+        annotations.count_span()
+        if self.thread is None:  # the count has ended the piece
+            return None
+        self._push(name.encode(errors="replace"))
+        self._open.append(marker := object())
+        return marker
+
+    def close(self, marker: object) -> None:
+        """Does nothing for a marker of an earlier piece."""
+        while marker in self._open:
+            self._open.pop()
+            self._pop()
 
 
-def stop_sending() -> None:
-    if _open:
-        close_marker(_open[0])
-    forget()
-
-
-def forget() -> None:
-    global is_sending
-    is_sending = False
-    _open.clear()
-
-
-def open_marker(name: str) -> object:
-    if threading.get_ident() != _thread:
-        return None
-    records.count_span()
-    if not is_sending:  # the count has ended the piece
-        return None
-    _push(name.encode(errors="replace"))
-    _open.append(marker := object())
-    return marker
-
-
-def close_marker(marker: object) -> None:
-    """Does nothing for a marker of an earlier piece."""
-    while marker in _open:
-        _open.pop()
-        _pop()
+markers = Markers()

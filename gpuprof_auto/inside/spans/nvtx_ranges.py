@@ -5,7 +5,8 @@ import importlib
 import re
 from typing import Any
 
-from gpuprof_auto.inside.guard import describe_error, warn
+from gpuprof_auto.inside.guard import describe_error
+from gpuprof_auto.inside.journal import Journal
 
 # NVTX keeps every distinct name for good, and names such as step[EXTEND bs=2 toks=57] never run out.
 _MAX_EXACT_NAMES = 4096
@@ -21,16 +22,20 @@ _STAGE_COLORS = {
 _attributes: dict[tuple[str, str | int | None], object] = {}
 
 
-@functools.cache
-def domain() -> Any:
+def domain(journal: Journal) -> Any:
     """The default NVTX domain, or None if nothing would see its ranges."""
     try:
-        nvtx = importlib.import_module("nvtx")
-        # A tool is injected at start-up or never, and without one the package hands out a dummy.
-        return nvtx.get_domain() if isinstance(nvtx.get_domain(), nvtx.Domain) else None
+        return _domain()
     except Exception as error:
-        warn("nvtx-missing", f"NVTX ranges are off: pip install nvtx ({describe_error(error)})")
+        journal.warn("nvtx-missing", f"NVTX ranges are off: pip install nvtx ({describe_error(error)})")
         return None
+
+
+@functools.cache
+def _domain() -> Any:
+    nvtx = importlib.import_module("nvtx")
+    # A tool is injected at start-up or never, and without one the package hands out a dummy.
+    return nvtx.get_domain() if isinstance(nvtx.get_domain(), nvtx.Domain) else None
 
 
 def attributes(name: str, color: str | int | None) -> object:
@@ -41,5 +46,5 @@ def attributes(name: str, color: str | int | None) -> object:
             name, color = "(too many span names)", None
     if (name, color) not in _attributes:
         shade = _STAGE_COLORS.get(name) if color is None else color
-        _attributes[name, color] = domain().get_event_attributes(name, shade)
+        _attributes[name, color] = _domain().get_event_attributes(name, shade)
     return _attributes[name, color]

@@ -3,94 +3,103 @@
 from collections.abc import Callable
 from typing import Any
 
-from gpuprof_auto.inside import torch_api
+from gpuprof_auto.inside import core, torch_api
+from gpuprof_auto.inside.core.conditions import ALWAYS, TRACING
+from gpuprof_auto.inside.core.names import NOT_LOGGED, names
 from gpuprof_auto.inside.guard import Fuse
-from gpuprof_auto.inside.log import rings
-from gpuprof_auto.inside.spans import markers, nvtx_ranges
-from gpuprof_auto.inside.spans.records import close_record, kineto_safe, open_record
+from gpuprof_auto.inside.journal import Journal
+from gpuprof_auto.inside.spans import nvtx_ranges
+from gpuprof_auto.inside.spans.annotations import annotations, kineto_safe
+from gpuprof_auto.inside.spans.markers import markers
+from gpuprof_auto.inside.wrapping.scope import Function, Scope
 
-# The annotation, the roctx marker, the NVTX domain and the record in the step log; any may be None.
-OpenSpan = tuple[object, object, Any, rings.OpenRecord | None]
+# The annotation, the roctx marker and the NVTX domain; any may be None.
+OpenSpan = tuple[object, object, Any]
 
 
-class Span:
-    """`engine_emits` tells, at first use, whether the engine makes the annotation and the range itself."""
+class Span(Scope):
+    """The core writes its record. The Python here runs only while something traces it.
+
+    `engine_emits` tells, at first use, whether the engine makes the annotation and the range itself.
+    """
+
+    reads_arguments = False
 
     def __init__(
         self,
-        name: str,
+        title: str,
+        journal: Journal,
         color: str | int | None = None,
         nvtx: bool = False,
         engine_emits: Callable[[], tuple[bool, bool]] | None = None,
+        role: str | None = None,
         is_logged: bool = True,
     ) -> None:
-        self.name = name
-        self.log_name = rings.name_code(name) if is_logged else None
-        self.color = color
-        self.nvtx = nvtx
-        self._annotate = True
-        self._engine_emits = engine_emits
-        self._prepared = self._is_off = False
-        self._annotation = name
+        name = names.code(title, role) if is_logged else NOT_LOGGED
+        when = ALWAYS if nvtx else TRACING
+        super().__init__(Fuse(journal, f"span {title}"), self._begin, self.close, when=when, name=name)
+        self.title, self.color, self.nvtx = title, color, nvtx
+        self._journal, self._engine_emits = journal, engine_emits
+        self._annotation: str | None = None
         self._domain: Any = None
-        self._attributes: object = None
+        self._is_prepared = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # cloudpickle sends a function of __main__ by value, with the closure of our wrapper.
-        return Span, (self.name, self.color, self.nvtx)
+        return _copied_span, (self.title, self.color, self.nvtx)
 
-    def is_wanted(self) -> bool:
-        return (rings.is_wanted and self.log_name is not None) or self.is_traced()
+    def label_calls(self, label: Function) -> None:
+        """`label` gets a call's arguments, and may give it a title of its own."""
+
+        def begin(*args: Any, **kwargs: Any) -> OpenSpan:
+            title = label(*args, **kwargs)
+            return self.open(title if isinstance(title, str) else None)
+
+        self.begin, self.reads_arguments = begin, True
 
     def is_traced(self) -> bool:
-        return bool(self.nvtx or torch_api.profiler._is_profiler_enabled or markers.is_sending)
+        return core.holds(self.when)
 
     def open(self, label: str | None = None) -> OpenSpan:
-        """Begin the span, under `label` if its name changes from call to call."""
-        handle = marker = domain = logged = None
+        """All but the record, under `label` if its title changes from call to call."""
+        handle = marker = domain = None
         try:
-            if self.log_name is not None:
-                logged = rings.open_span(self.log_name)
-            if not self._prepared:
+            if not self._is_prepared:
                 self._prepare()
-            if self._annotate and torch_api.profiler._is_profiler_enabled:
-                handle = open_record(self._annotation if label is None else kineto_safe(label))
-            if markers.is_sending and not self._is_off:
-                marker = markers.open_marker(label or self.name)
-            if self.nvtx:
+            if self._annotation is not None and torch_api.profiler._is_profiler_enabled:
+                handle = annotations.open(self._annotation if label is None else kineto_safe(label))
+            if markers.thread is not None:
+                marker = markers.open(label or self.title)
+            if self._domain is not None:
                 self._domain.push_range(
                     self._attributes if label is None else nvtx_ranges.attributes(label, self.color)
                 )
                 domain = self._domain
-        except Exception as error:
-            self.switch_off()
-            Fuse(f"span {self.name}").blow(error)
-        return handle, marker, domain, logged
+        except Exception as error:  # what has been opened must still be closed
+            self.fail(error)
+        return handle, marker, domain
 
     @staticmethod
     def close(opened: OpenSpan) -> None:
-        handle, marker, domain, logged = opened
+        handle, marker, domain = opened
         if domain is not None:
             domain.pop_range()
         if marker is not None:
-            markers.close_marker(marker)
+            markers.close(marker)
         if handle is not None:
-            close_record(handle)
-        if logged is not None:
-            rings.close(logged)
+            annotations.close(handle)
 
-    def switch_off(self) -> None:
-        self._prepared = self._is_off = True
-        self._annotate = self.nvtx = False
-        self.log_name = None
+    def _begin(self, /, *args: Any, **kwargs: Any) -> OpenSpan | None:
+        return self.open()
 
     def _prepare(self) -> None:
-        annotated, ranged = self._engine_emits() if self._engine_emits else (False, False)
-        self._annotate = not annotated
-        self._annotation = kineto_safe(self.name)
-        if self.nvtx and not ranged and nvtx_ranges.domain() is not None:
-            self._domain = nvtx_ranges.domain()
-            self._attributes = nvtx_ranges.attributes(self.name, self.color)
+        is_annotated, is_ranged = self._engine_emits() if self._engine_emits else (False, False)
+        self._annotation = None if is_annotated else kineto_safe(self.title)
+        if self.nvtx and not is_ranged and (domain := nvtx_ranges.domain(self._journal)) is not None:
+            self._domain, self._attributes = domain, nvtx_ranges.attributes(self.title, self.color)
         else:
-            self.nvtx = False
-        self._prepared = True
+            self.when, self.nvtx = TRACING, False
+        self._is_prepared = True
+
+
+def _copied_span(title: str, color: str | int | None, nvtx: bool) -> Span:
+    return Span(title, Journal(), color, nvtx)

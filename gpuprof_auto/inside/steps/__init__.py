@@ -1,1 +1,1 @@
-"""Telling where each step begins and ends, and what it holds."""
+"""What is known of a process's steps: their source, their count, and their times."""

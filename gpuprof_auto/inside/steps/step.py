@@ -1,52 +1,51 @@
-"""What one step holds, and the name of its span."""
+"""Where steps come from, and how far a process has come with them. A step itself is the core's."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from gpuprof_auto.inside import torch_api
-from gpuprof_auto.rundir.names import step_label
-from gpuprof_auto.settings.windows import STAGES
+from gpuprof_auto.inside import core, torch_api
 
-
-class Step(NamedTuple):
-    stage: str
-    batch_size: int | None = None
-    tokens: int | None = None
-    mode: str | None = None  # the engine's word for it, if that says more than the stage
-    is_real: bool = True  # False for warm-up, health checks and empty batches
-    is_inferred: bool = False
-    engine_reports_idle: bool = False  # so a capture can run on past the step, to take in its results
-    is_continued: bool = False  # by another call, after which the engine's hook calls `finish`
-    context: int | None = None  # the tokens that its requests attend to, in all
-    marks_device_work: bool = False  # its GPU work is on the stream of a `device_work` probe
-
-    @property
-    def label(self) -> str:
-        return step_label(self.stage, self.batch_size, self.tokens, self.mode)
+Description = Mapping[str, Any]  # what a `describe` hook returns
 
 
-def step_from_description(description: Mapping[str, Any], default_stage: str) -> Step:
-    """Check what a probe's `describe` function returned."""
-    stage = description.get("stage", default_stage)
-    sizes = [description.get(key) for key in ("batch_size", "tokens", "context")]
-    if stage not in STAGES:
-        raise ValueError(f"describe gave a stage other than {', '.join(STAGES)}")
-    if not all(size is None or (type(size) is int and 0 <= size < 2**40) for size in sizes):
-        # int(tensor) would sync.
-        raise TypeError("describe must give batch_size, tokens and context as plain int")
-    return Step(stage, sizes[0], sizes[1], is_real=not description.get("warmup"), context=sizes[2])
+@dataclass(slots=True)
+class StepSource:
+    name: str
+    describe: Callable[..., Description | None]
+    stage: str = "other"  # unless the description gives one
+    is_continued: bool = False  # by another call, after which a probe ends the step
+    idle_follows: bool = False  # the engine reports idleness, so a capture can take in the step's results
 
 
-def infer_step(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Step:
+@dataclass(slots=True)
+class Progress:
+    """The Recorder writes it, and other threads read it."""
+
+    count: int = 0
+    latest: core.Step | None = None
+    is_idle: bool = False
+    device_ns: int = 0  # of the latest step that the device has finished
+
+
+class InferredStage(dict[str, Any]):
+    """A description whose stage is a guess."""
+
+
+def infer_step(*args: Any, **kwargs: Any) -> Description:
     """Guess from the token ids: `input_ids`, or else the first tensor given. Only shapes are read."""
-    torch = torch_api.torch
-    if torch is None:
-        return Step("other")
+    if (torch := torch_api.torch) is None:
+        return {}
     candidates = (kwargs.get("input_ids"), *args, *kwargs.values())
     ids = next((value for value in candidates if isinstance(value, torch.Tensor)), None)
     if ids is None or ids.is_nested or not ids.dim():
-        return Step("other")
+        return {}
     if ids.dtype not in (torch.int32, torch.int64) or ids.dim() > 2:
-        return Step("other", int(ids.shape[0]))
+        return {"batch_size": int(ids.shape[0])}
     batch_size, length = map(int, ids.shape) if ids.dim() == 2 else (1, int(ids.shape[0]))
-    return Step("prefill" if length > 1 else "decode", batch_size, batch_size * length, is_inferred=True)
+    stage = "prefill" if length > 1 else "decode"
+    return InferredStage(stage=stage, batch_size=batch_size, tokens=batch_size * length)
+
+
+def infer_sizes(*args: Any, **kwargs: Any) -> Description:
+    return {key: size for key, size in infer_step(*args, **kwargs).items() if key != "stage"}

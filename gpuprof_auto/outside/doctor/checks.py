@@ -18,7 +18,7 @@ from gpuprof_auto.outside.launch.preload import memory_saver_library, rpd_librar
 from gpuprof_auto.outside.words import counted
 from gpuprof_auto.rundir.layout import default_parent
 from gpuprof_auto.settings.engine_tables import (
-    built_in_tables,
+    engine_tables,
     installed_version,
     plug_in_entries,
     read_plug_in,
@@ -33,25 +33,25 @@ _TORCH_LIMIT_S = 120
 
 @dataclass(frozen=True)
 class Check:
-    section: Literal["engines", "back ends", "output"]
+    section: Literal["engines", "back ends", "core", "output"]
     name: str
     status: Status
     detail: str
 
 
 def run_checks(settings: Settings, environ: Mapping[str, str]) -> list[Check]:
-    return [*_engines(settings), *_back_ends(settings, environ), _output(settings, environ)]
+    return [*_engines(settings), *_back_ends(settings, environ), _core(environ), _output(settings, environ)]
 
 
 def _engines(settings: Settings) -> Iterator[Check]:
-    tables = built_in_tables()
+    plug_ins = []
     for entry in plug_in_entries():
         try:
-            tables.append(read_plug_in(entry))
+            plug_ins.append(read_plug_in(entry))
         except (LookupError, ValueError, ImportError) as error:
             yield Check("engines", entry.name, "failed", f"its probe table cannot be read: {error}")
     sources = Sources(_read_installed)
-    for table in tables:
+    for table in engine_tables(plug_ins):
         if version := installed_version(table):
             yield _probes(table, version, sources)
         else:
@@ -136,6 +136,18 @@ def _ask_torch(environ: Mapping[str, str]) -> dict[str, Any]:
         return {"error": f"torch did not answer in {_TORCH_LIMIT_S} s: is the GPU's driver stuck?"}
     last_line = (done.stderr if done.returncode else done.stdout).strip().rpartition("\n")[2]
     return {"error": f"torch fails: {last_line}"} if done.returncode else dict(json.loads(last_line))
+
+
+def _core(environ: Mapping[str, str]) -> Check:
+    """Asked of a new process, since only the inside half knows whether it loads."""
+    ask = "from gpuprof_auto.inside.core import why_not_native as why; print(why or '')"
+    variables = {**environ, "GPUPROF_DISABLE": "1"}
+    done = subprocess.run([sys.executable, "-c", ask], env=variables, capture_output=True, text=True)
+    if done.returncode:
+        return Check("core", "native", "failed", done.stderr.strip().rpartition("\n")[2] or "it crashes")
+    if why := done.stdout.strip():
+        return Check("core", "native", "absent", f"the pure-Python core costs more and guards less; {why}")
+    return Check("core", "native", "ok", "in use")
 
 
 def _output(settings: Settings, environ: Mapping[str, str]) -> Check:

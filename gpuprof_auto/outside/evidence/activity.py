@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gpuprof_auto.outside.evidence.intervals import Cover
 from gpuprof_auto.outside.evidence.members import Member
+from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.steps import Breakdown, Steps
 from gpuprof_auto.outside.traces.columns import Column
 
@@ -19,6 +20,7 @@ class Activity:
     member: Member
     steps: Steps
     spans: Breakdown
+    roles: Roles
     has_spans: Column  # by step: a log's ring of spans comes round sooner than that of steps
     zero_unix_ns: int | None  # when its clock read 0, if that is known
 
@@ -29,12 +31,12 @@ class Logged(Activity):
     waits: Cover  # for other ranks, as far as torch.distributed did the waiting
     put_aside: Cover  # asleep, or taking new weights
     stacks: list[StackSample]
-    has_come_round: bool
+    overwritten: list[str]  # the kinds of record whose oldest are lost
 
     @classmethod
     def without_pauses(cls, a: Activity) -> "Logged":
         never = Cover(a.steps.start_ns[:0], a.steps.end_ns[:0])
-        return cls(a.member, a.steps, a.spans, a.has_spans, a.zero_unix_ns, {}, never, never, [], False)
+        return cls(a.member, a.steps, a.spans, a.roles, a.has_spans, a.zero_unix_ns, {}, never, never, [], [])
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuprof_auto.engines.sglang import STAGE_OF_MODE
 from gpuprof_auto.outside.evidence.steps import DECODE, MIXED, OTHER, PREFILL, UNKNOWN
 from gpuprof_auto.outside.traces.columns import Column, map_rows
 from gpuprof_auto.outside.traces.model import Events
+from gpuprof_auto.settings.windows import STAGES
 
 _COUNT = r"(\d{1,12})"
 _PART = rf"{_COUNT}\((?:sq)?{_COUNT}(?:sk{_COUNT})?[^)]*\)"
@@ -16,8 +18,8 @@ _SGLANG = re.compile(rf"step\[(\w+)(?: bs={_COUNT})?(?: toks={_COUNT})?")
 _BATCH = re.compile(r"scheduler\.run_batch$")
 _TORCH = re.compile(r"ProfilerStep#\d+$")
 _LABELS = (_VLLM, _SGLANG, _BATCH, _TORCH)  # the most telling first
-_STAGE_OF_MODE = {"EXTEND": PREFILL, "SPLIT_PREFILL": PREFILL, "DECODE": DECODE, "MIXED": MIXED}
 _EMPTY = -1
+_STAGE_CODES = {mode: STAGES.index(stage) if stage else _EMPTY for mode, stage in STAGE_OF_MODE.items()}
 
 
 class Labelled(NamedTuple):
@@ -36,7 +38,8 @@ def is_step_label(name: str) -> bool:
 
 def stage_of_capture(capture: str) -> int:
     """SGLang ends the name of a trace with its stage."""
-    return _STAGE_OF_MODE.get(capture.rpartition("-")[2], OTHER)
+    stage = _STAGE_CODES.get(capture.rpartition("-")[2], OTHER)
+    return OTHER if stage == _EMPTY else stage
 
 
 def find_steps(annotations: Events, names: list[str], default_stage: int) -> Labelled | None:
@@ -79,6 +82,6 @@ def _describe(label: str, default_stage: int) -> tuple[int, int, int, int]:
     if match := _SGLANG.match(label):
         mode, batch_size = match[1], int(match[2] or UNKNOWN)
         is_speculative = "VERIFY" in mode or "DRAFT" in mode
-        stage = _EMPTY if mode == "IDLE" else DECODE if is_speculative else _STAGE_OF_MODE.get(mode, OTHER)
+        stage = _STAGE_CODES.get(mode, DECODE if is_speculative else OTHER)
         return stage, batch_size, int(match[3] or (batch_size if mode == "DECODE" else UNKNOWN)), UNKNOWN
     return default_stage, UNKNOWN, UNKNOWN, UNKNOWN

@@ -5,6 +5,7 @@ import numpy as np
 from gpuprof_auto.outside.evidence.activity import Logged, StackSample
 from gpuprof_auto.outside.evidence.intervals import Cover
 from gpuprof_auto.outside.evidence.members import Member
+from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.spans import Intervals, SpansOfSteps
 from gpuprof_auto.outside.evidence.steps import UNKNOWN, Steps, gaps_between
 from gpuprof_auto.outside.steps.reader import StepLog
@@ -12,8 +13,6 @@ from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, UNKNOWN_COUNT
 
 _SMALLEST_RING = 10_000  # spans; a log with fewer has lost none
-_FALLS_ASLEEP = ("memory_saver.pause", "memory.sleep")
-_WAKES = ("memory_saver.resume", "memory.wake_up", "memory.update_weights")
 
 
 def read_logged(member: Member, log: StepLog) -> Logged | None:
@@ -21,22 +20,25 @@ def read_logged(member: Member, log: StepLog) -> Logged | None:
     records, spans = _ended(log.steps), _ended(log.spans)
     if not len(records):
         return None
-    steps = _steps(records)
+    steps, roles = _steps(records), Roles.of(log.roles)
     name = np.where((spans["name"] >= 0) & (spans["name"] < len(log.names)), spans["name"], len(log.names))
     intervals = Intervals(name, spans["start_ns"], spans["end_ns"], spans["thread"])
-    waits = _named(log, spans, COLLECTIVE_WAIT)
+    waits = _named(log, spans, COLLECTIVE_WAIT, *roles.names("wait"))
     return Logged(
         member=member,
         steps=steps,
-        spans=SpansOfSteps([*log.names, log.name(-1)], intervals, steps, records["thread"]).share_out(),
+        spans=SpansOfSteps(
+            [*log.names, log.name(-1)], roles, intervals, steps, records["thread"]
+        ).share_out(),
+        roles=roles,
         has_spans=steps.start_ns - steps.gap_ns
         > (_first_whole_ns(spans) if len(spans) > _SMALLEST_RING else 0),
         zero_unix_ns=log.header.unix_minus_monotonic_ns,
         pauses=pauses_by_name(log),
         waits=Cover(waits["start_ns"], waits["end_ns"]),
-        put_aside=_put_aside(log, int(steps.end_ns.max())),
+        put_aside=_put_aside(log, roles, int(steps.end_ns.max())),
         stacks=[StackSample(int(s["start_ns"]), s["text"].decode(errors="replace")) for s in log.stacks],
-        has_come_round=bool(log.steps["number"][0] > 1),
+        overwritten=log.overwritten,
     )
 
 
@@ -73,10 +75,10 @@ def _first_whole_ns(spans: Column) -> int:
     return int(spans["end_ns"].min())
 
 
-def _put_aside(log: StepLog, last_ns: int) -> Cover:
+def _put_aside(log: StepLog, roles: Roles, last_ns: int) -> Cover:
     sleeps, wakes = (
         np.concatenate([_named(log, _ended(ring), *names) for ring in (log.spans, log.idle_spans)])
-        for names in (_FALLS_ASLEEP, _WAKES)
+        for names in (roles.names("sleep"), roles.names("wake"))
     )
     woke_ns = np.sort(wakes["end_ns"])
     next_woke_ns = np.r_[woke_ns, last_ns][np.searchsorted(woke_ns, sleeps["start_ns"])]

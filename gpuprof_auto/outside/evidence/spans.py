@@ -6,12 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuprof_auto.outside.evidence.intervals import Cover, Nesting
+from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.steps import Breakdown, Steps
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column
 
 IN_STEP, BETWEEN_STEPS = "(step, outside any span)", "(between steps, outside any span)"
-FORWARD = ("model_runner.forward", "model_runner.execute_model", "graph.replay", "graph.replay_cpu")
-ABOUT_THE_STEP_BEFORE = ("scheduler.process_batch_result", "scheduler.update_from_output")
 
 Measure = Callable[[Column, Column], Column]  # of intervals, by their starts and ends
 
@@ -29,7 +28,10 @@ class Intervals(NamedTuple):
 
 
 class SpansOfSteps:
-    def __init__(self, names: Sequence[str], spans: Intervals, steps: Steps, step_threads: Column) -> None:
+    def __init__(
+        self, names: Sequence[str], roles: Roles, spans: Intervals, steps: Steps, step_threads: Column
+    ) -> None:
+        self._results = roles.names("results")  # they are about the step before
         begun = [np.searchsorted(steps.start_ns, time_ns) for time_ns in (spans.start_ns, spans.end_ns)]
         is_short = begun[1] - begun[0] < 2  # a span around the whole loop says nothing about a step
         of_steps = (np.full(len(steps), len(names)), steps.start_ns, steps.end_ns, step_threads)
@@ -60,5 +62,5 @@ class SpansOfSteps:
         following = np.searchsorted(steps.end_ns, spans.start_ns, "right")
         nearest = following.clip(max=len(steps) - 1)
         is_in_cycle = (following < len(steps)) & (spans.end_ns > (steps.start_ns - steps.gap_ns)[nearest])
-        is_result = np.array([name.startswith(ABOUT_THE_STEP_BEFORE) for name in self._names])[spans.name]
+        is_result = np.array([name.startswith(self._results) for name in self._names])[spans.name]
         return np.where(is_result, following - 1, np.where(is_in_cycle, following, NOT_FOUND))

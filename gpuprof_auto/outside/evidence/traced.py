@@ -11,6 +11,7 @@ from gpuprof_auto.outside.evidence.kinds import UNEVEN_KINDS, kind_of_layer, kin
 from gpuprof_auto.outside.evidence.labels import Labelled, find_steps, is_step_label, stage_of_capture
 from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.processes import Process
+from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.spans import Intervals, SpansOfSteps
 from gpuprof_auto.outside.evidence.steps import PREFILL, UNKNOWN, Breakdown, Steps, gaps_between
 from gpuprof_auto.outside.traces.collectives import find_collectives, is_collective
@@ -80,6 +81,7 @@ class _Reader:
             member=member,
             steps=steps,
             spans=spans.share_out(),
+            roles=Roles.of({}),
             has_spans=np.ones(len(steps), bool),
             zero_unix_ns=zero_ns if zero_ns + self._last_ns > _YEAR_2001_NS else None,
             capture=self._capture,
@@ -155,7 +157,7 @@ class _Reader:
             np.concatenate([getattr(p, c) for p in parts]) for c in ("name", "start_ns", "end_ns", "track")
         )
         names = [_SERIAL_NUMBERS.sub("", name) for name in self._names]
-        return SpansOfSteps(names, Intervals(*columns), steps, self._labelled.track)
+        return SpansOfSteps(names, Roles.of({}), Intervals(*columns), steps, self._labelled.track)
 
     def _kernels(self) -> Breakdown:
         return Breakdown.of(self._names, self._work.name, self._step_of_work, self._work.duration_ns)

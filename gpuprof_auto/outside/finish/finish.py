@@ -46,11 +46,14 @@ def finish_locked_run(run: RunDirectory, exit_status: int | None = None, ended: 
         captures = _unarmed_windows(start, workers)
     merges = merge_captures(run, start.recorded_settings(), logs, captures, start.merges, ended)
     warnings = [warning for log in logs for warning in log.every(records.Warned)]
+    overwritten = start.overwritten
     if ended and (with_steps := [log for log in logs if log.folder.step_log.exists()]):
         from gpuprof_auto.outside.finish.timeline import write_timeline  # loads Arrow
 
         with _as_warning(run.timeline, warnings):
-            warnings += write_timeline(run, with_steps)
+            unreadable, overwritten = write_timeline(run, with_steps)
+            warnings += unreadable
+    started = (process for log in logs for process in log.every(records.ProcessStarted))
     manifest = msgspec.structs.replace(
         start,
         exit_status=start.exit_status if exit_status is None else exit_status,
@@ -61,6 +64,8 @@ def finish_locked_run(run: RunDirectory, exit_status: int | None = None, ended: 
         captures=sorted(captures, key=lambda capture: capture.rank or 0),
         merges=merges,
         timeline=run.timeline.name if run.timeline.exists() else None,
+        overwritten=overwritten,
+        why_not_native=next(filter(None, (p.why_not_native for p in started)), None),
         nsys_reports=collect_nsys_reports(run) if ended else start.nsys_reports,
         phases=[phase for log in logs for phase in read_phases(log)],
         preflight=read_preflight(logs, start.recorded_settings().preflight_threshold),

@@ -78,6 +78,14 @@ class Phase(msgspec.Struct, frozen=True):
     details: Details
 
 
+class Overwritten(msgspec.Struct, frozen=True):
+    """A step log that has come round."""
+
+    rank: int | None
+    kinds: list[str]  # of record
+    first_step: int | None
+
+
 class Manifest(msgspec.Struct, frozen=True):
     format_version: int = FORMAT_VERSION
     command: list[str] | None = None
@@ -91,6 +99,8 @@ class Manifest(msgspec.Struct, frozen=True):
     captures: list[CaptureOutcome] = []
     merges: list[MergeOutcome] = []
     timeline: str | None = None
+    overwritten: list[Overwritten] = []
+    why_not_native: str | None = None
     nsys_reports: list[str] = []
     phases: list[Phase] = []
     preflight: Preflight | None = None

@@ -30,9 +30,12 @@ def summarize(run: RunDirectory, manifest: Manifest) -> list[str]:
         *_preflight(manifest),
         *_phases(manifest),
         *_steps(manifest),
+        *_overwritten(manifest),
         *_captures(manifest),
         *_nsys(run, manifest),
     ]
+    if manifest.why_not_native:
+        lines.append(f"the pure-Python core ran, which costs more and guards less: {manifest.why_not_native}")
     repeated = ("probe-missing", "capture-failed")
     lines += [
         f"warning: {warning.message} [{warning.name}]"
@@ -120,6 +123,20 @@ def _steps(manifest: Manifest) -> Iterator[str]:
         alike.setdefault(counts + source + inferred, []).append(worker.rank)
     for text, ranks in alike.items():
         yield f"steps{_on_ranks(ranks, manifest)}: {text}"
+
+
+def _overwritten(manifest: Manifest) -> Iterator[str]:
+    alike: dict[str, list[int]] = {}
+    for log in manifest.overwritten:
+        begins = (
+            f", and it now begins at step {log.first_step:,}"
+            if "steps" in log.kinds and log.first_step
+            else ""
+        )
+        text = f"its oldest {' and '.join(log.kinds)} are overwritten{begins}"
+        alike.setdefault(text, []).extend([] if log.rank is None else [log.rank])
+    for text, ranks in alike.items():
+        yield f"the step log came round{_on_ranks(ranks, manifest)}: {text}; --step-log-size keeps more"
 
 
 def _captures(manifest: Manifest) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.finish.journals import ProcessLog
+from gpuprof_auto.outside.finish.manifest import Overwritten
 from gpuprof_auto.outside.steps.as_trace import as_trace
 from gpuprof_auto.outside.steps.reader import read_step_log, trim
 from gpuprof_auto.outside.traces.tracks import FIRST_ADDED_PID, Caption, Tracks
@@ -13,9 +14,9 @@ from gpuprof_auto.rundir.records import ProcessStarted, Warned, WorkerReady
 _MARGIN_NS = 86_400 * 10**9
 
 
-def write_timeline(run: RunDirectory, logs: list[ProcessLog]) -> list[Warned]:
-    """Also trims the logs of the processes that have ended. Returns what could not be read."""
-    tracks, problems = Tracks(), []
+def write_timeline(run: RunDirectory, logs: list[ProcessLog]) -> tuple[list[Warned], list[Overwritten]]:
+    """Also trims the logs of the processes that have ended. Returns what is unreadable, and what is lost."""
+    tracks, problems, overwritten = Tracks(), [], []
     # One reading of a host's wall clock places all its processes, even if that clock has jumped since.
     zero_ns_of_host: dict[str, int] = {}
     with open_writer(run.timeline, tracks) as writer:
@@ -27,6 +28,12 @@ def write_timeline(run: RunDirectory, logs: list[ProcessLog]) -> list[Warned]:
             except InputError as error:
                 problems.append(Warned("no-step-log", str(error)))
                 continue
+            if step_log.overwritten:
+                worker, numbers = log.last(WorkerReady), step_log.steps["number"]
+                first_step = int(numbers.min()) if len(numbers) else None
+                overwritten.append(
+                    Overwritten(worker.rank.number if worker else None, step_log.overwritten, first_step)
+                )
             if has_ended and not step_log.header.is_trimmed:
                 trim(log.folder.step_log, step_log)
             if not len((trace := as_trace(step_log, FIRST_ADDED_PID + index)).events):
@@ -38,7 +45,7 @@ def write_timeline(run: RunDirectory, logs: list[ProcessLog]) -> list[Warned]:
             )
             tracks.processes[FIRST_ADDED_PID + index] = Caption(_title(log), index)
             combiner.add(trace, max(zero_ns - base_ns, zero_ns - first_ns), lambda pid: pid)
-    return problems
+    return problems, overwritten
 
 
 def _order(log: ProcessLog) -> tuple[bool, int]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Logged
 from gpuprof_auto.outside.evidence.members import Member
-from gpuprof_auto.outside.evidence.spans import FORWARD, place_of
+from gpuprof_auto.outside.evidence.spans import place_of
 from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.ranks.lateness import HOST_THRESHOLD, judge_group, over_peers
 from gpuprof_auto.outside.ranks.opinions import LOGS, Hearing, largest_excess, more_load, not_slow, slow
@@ -33,6 +33,7 @@ class RankLog:
     steps: Steps
     wait_ns: Column
     forward_ns: Column | None
+    forward_spans: tuple[str, ...]
     waits_in_steps: bool
     span_ns: dict[str, float]  # these two are means of a step
     pause_ns: dict[str, float]
@@ -48,15 +49,19 @@ class RankLog:
         for name, cover in logged.pauses.items():
             for prefix, words in zip((GC, CPU_WAIT), pause_ns, strict=True):
                 pause_ns[words] += name.startswith(prefix) * cover.within(*cycle).sum() / max(len(rows), 1)
-        forward_ns = logged.spans.by_step(len(logged.steps), FORWARD)[rows].astype(np.float32)
+        forward_spans = logged.roles.names("forward")
+        forward_ns = logged.spans.by_step(len(logged.steps), forward_spans)[rows].astype(np.float32)
         return cls(
             member=logged.member,
             steps=steps,
             wait_ns=logged.waits.within(*cycle).astype(np.float32),
             forward_ns=forward_ns if forward_ns.any() else None,
+            forward_spans=forward_spans,
             waits_in_steps=_mostly(logged.waits.within(steps.start_ns, steps.end_ns) > 0),
             span_ns={
-                name: ns for name, ns in logged.spans.totals(weights).items() if name != COLLECTIVE_WAIT
+                name: ns
+                for name, ns in logged.spans.totals(weights).items()
+                if name != COLLECTIVE_WAIT and logged.roles.get(name) != "wait"
             },
             pause_ns=pause_ns,
         )
@@ -142,7 +147,9 @@ class _Group:
 
 
 def _where(logs: list[RankLog], index: int, excess_ns: float, is_blind: bool) -> str:
-    spans = [{n: ns for n, ns in log.span_ns.items() if not (is_blind and n in FORWARD)} for log in logs]
+    spans = [
+        {n: ns for n, ns in log.span_ns.items() if not (is_blind and n in log.forward_spans)} for log in logs
+    ]
     pause, pause_ns = largest_excess([log.pause_ns for log in logs], index)
     span, span_ns = largest_excess(spans, index)
     if pause_ns > excess_ns / 2:

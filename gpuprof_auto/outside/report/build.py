@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from gpuprof_auto.outside.evidence.activity import Activity, Logged, Traced
 from gpuprof_auto.outside.evidence.members import Leaders, Member
+from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.sources import Sources, TraceFile
 from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.finish.manifest import Phase
@@ -50,6 +51,7 @@ class _Builder:
         self._sources, self._jury, self._series = sources, Jury(sources), Series()
         self._stalled: list[Stalled] = []
         self._logged: set[Member] = set()
+        self._roles = Roles.of({})
         self._leaders = Leaders()
         self._captures = [
             (run.directory.path, capture)
@@ -69,12 +71,12 @@ class _Builder:
         for traced in traces:
             self._add_trace(traced)
         stages, work = describe_stages(leaders), describe_work(traces)
-        stalled = list(blame_culprits(self._stalled))
+        stalled = list(blame_culprits(self._stalled, self._roles))
         groups, front_end = group_stalls(stalled), list(front_end_pauses(sources, logs))
         verdict = self._jury.verdict() if len(sources.members) > 1 else None
         steps = Steps.join([leader.steps for leader in leaders]) if leaders else None
         report = Report(
-            findings=find(steps, stages, work, groups, verdict, front_end),
+            findings=find(steps, stages, work, groups, verdict, front_end, self._roles),
             stages=stages,
             stall_groups=groups,
             stalls=list_stalls(stalled),
@@ -91,6 +93,7 @@ class _Builder:
     def _add_log(self, logged: Logged) -> None:
         member = logged.member
         self._logged.add(member)
+        self._roles |= logged.roles
         self._jury.add_log(logged)
         self._add_steps(logged, logged)
         for index, (place, capture) in enumerate(self._captures):
@@ -110,8 +113,19 @@ class _Builder:
 
     def _notes(self, logs: list[Logged]) -> list[str]:
         return [
-            f"the step log of {log.member.name} came round: it begins at step {log.steps.number[0]:,};"
-            " --step-log-size keeps more"
+            f"the step log of {log.member.name} came round: {_what_is_left(log)}; --step-log-size keeps more"
             for log in logs
-            if log.has_come_round
+            if log.overwritten
         ]
+
+
+def _what_is_left(log: Logged) -> str:
+    parts = [f"it begins at step {log.steps.number[0]:,}"] * ("steps" in log.overwritten)
+    if "spans" in log.overwritten and log.has_spans.any():
+        parts.append(f"its spans begin at step {log.steps.number[log.has_spans][0]:,}")
+    elif "spans" in log.overwritten:
+        parts.append("no step has all its spans")
+    parts += [
+        f"its oldest {kind} are overwritten" for kind in log.overwritten if kind not in ("steps", "spans")
+    ]
+    return ", and ".join(parts)

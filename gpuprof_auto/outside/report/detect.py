@@ -8,7 +8,6 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Logged, StackSample
 from gpuprof_auto.outside.evidence.members import Member
-from gpuprof_auto.outside.evidence.spans import ABOUT_THE_STEP_BEFORE
 from gpuprof_auto.outside.evidence.steps import DECODE, MIXED, PREFILL, UNKNOWN
 from gpuprof_auto.outside.report.expected import expected_times
 from gpuprof_auto.outside.traces.columns import Column, groups
@@ -132,7 +131,8 @@ class _Detector:
     def _span_holding(self, rows: Column, lost_ns: Column) -> Column:
         """-1 where no span does."""
         spans, holder = self._log.spans, np.full(len(self._steps) + 1, -1)
-        lags = np.array([name.startswith(ABOUT_THE_STEP_BEFORE) for name in spans.names], int)
+        results = self._log.roles.names("results")
+        lags = np.array([name.startswith(results) for name in spans.names], int)
         step = spans.step + lags[spans.name]
         enough_ns = np.full(len(holder), np.inf)
         enough_ns[rows] = lost_ns / 2

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuprof_auto.outside.evidence.kinds import waits_for_gpu
-from gpuprof_auto.outside.evidence.spans import FORWARD, IN_STEP, place_of
+from gpuprof_auto.outside.evidence.roles import Roles
+from gpuprof_auto.outside.evidence.spans import IN_STEP, place_of
 from gpuprof_auto.outside.evidence.steps import DECODE, Steps
 from gpuprof_auto.outside.ranks.verdict import SLOW_RANK, Verdict
 from gpuprof_auto.outside.report.costs import FrontEndPauses
@@ -48,11 +49,15 @@ def find(
     stalls: list[StallGroup],
     verdict: Verdict | None,
     front_end: list[FrontEndPauses],
+    roles: Roles,
 ) -> list[Finding]:
     decodes = steps[(steps.stage == DECODE) & steps.is_undisturbed] if steps else None
     findings = [
         *_slow_rank(verdict),
-        *(list(_host_bound(decodes, stages.get("decode"), work)) or _idle_while_profiled(work, decodes)),
+        *(
+            list(_host_bound(decodes, stages.get("decode"), work, roles))
+            or _idle_while_profiled(work, decodes)
+        ),
         *_out_of_graphs(decodes),
         *_exposed_communication(work),
         *_stalls(stalls, sum(stage.total_ms for stage in stages.values())),
@@ -66,7 +71,9 @@ def _slow_rank(verdict: Verdict | None) -> Iterator[Finding]:
         yield Finding("slow_rank", " ".join(verdict.sentences), verdict.next_step)
 
 
-def _host_bound(decodes: Steps | None, stage: Stage | None, work: Mapping[str, Work]) -> Iterator[Finding]:
+def _host_bound(
+    decodes: Steps | None, stage: Stage | None, work: Mapping[str, Work], roles: Roles
+) -> Iterator[Finding]:
     if not decodes or not stage or stage.profiled or len(decodes) < _FEWEST_STEPS:
         return
     has_gpu = bool(np.median(decodes.device_ns) > 0)
@@ -75,7 +82,8 @@ def _host_bound(decodes: Steps | None, stage: Stage | None, work: Mapping[str, W
     share = np.median(idle_ns / timed.cycle_ns.clip(min=1))
     if share >= _HOST_BOUND_SHARE and np.median(idle_ns) >= _LEAST_HOST_NS:
         gpu = work["decode"].gpu if "decode" in work else None
-        around = {s: ms for s, ms in stage.host_ms_per_step.items() if s not in (IN_STEP, *FORWARD)}
+        inside = (IN_STEP, *roles.names("forward"))
+        around = {s: ms for s, ms in stage.host_ms_per_step.items() if s not in inside}
         what = "the GPU is idle" if has_gpu else "the model is not running"
         yield Finding(
             "host_bound",

@@ -1,5 +1,6 @@
 """A step log as columns, in the order of time. It may be read while it is being written."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,14 +9,10 @@ import numpy as np
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import appear_by_rename
 from gpuprof_auto.outside.traces.columns import Column
-from gpuprof_auto.rundir.step_log import SPAN_FIELDS, STACK_FIELDS, STEP_FIELDS, Header, Region, lay_out
+from gpuprof_auto.rundir.step_log import NAMES, PAGE, RINGS, Fields, Header, Region, lay_out
 from gpuprof_auto.settings.windows import STAGES
 
 _LATEST_NS = 2**61
-SPAN_RECORD, STEP_RECORD, STACK_RECORD = (
-    np.dtype([(name, f"S{code[:-1]}" if code.endswith("s") else f"<{code}") for name, code in fields.items()])
-    for fields in (SPAN_FIELDS, STEP_FIELDS, STACK_FIELDS)
-)
 
 
 @dataclass(frozen=True)
@@ -24,57 +21,106 @@ class StepLog:
 
     header: Header
     names: list[str]
-    steps: Column
-    spans: Column
-    idle_spans: Column
-    pauses: Column
-    stacks: Column
+    roles: dict[str, str]  # by name
+    records: dict[str, Column]  # by kind; of a kind that we do not know, its bytes
+
+    @property
+    def steps(self) -> Column:
+        return self.records["steps"]
+
+    @property
+    def spans(self) -> Column:
+        return self.records["spans"]
+
+    @property
+    def idle_spans(self) -> Column:
+        return self.records["idle_spans"]
+
+    @property
+    def pauses(self) -> Column:
+        return self.records["pauses"]
+
+    @property
+    def stacks(self) -> Column:
+        return self.records["stacks"]
 
     def name(self, code: int) -> str:
         return self.names[code] if 0 <= code < len(self.names) else "(unnamed)"
 
+    @property
+    def overwritten(self) -> list[str]:
+        """The kinds of record whose oldest are lost. Those of an idle loop are no loss."""
+        lacks_steps = len(self.steps) and self.steps["number"].min() > 1  # all that format 1 can tell
+        kinds = [kind for kind in RINGS if self.has_come_round(kind) or (kind == "steps" and lacks_steps)]
+        return [kind for kind in kinds if kind != "idle_spans"]
+
+    def has_come_round(self, kind: str) -> bool:
+        return any(region.has_come_round for region in self.header.regions if region.kind == kind)
+
+
+def record_type(fields: Fields) -> np.dtype:
+    return np.dtype(
+        [(name, f"S{code[:-1]}" if code[-1:] == "s" else f"<{code}") for name, code in fields.items()]
+    )
+
 
 def read_step_log(path: Path) -> StepLog:
     """Torn records are skipped, as is whatever a file that was cut short lacks."""
-    content = path.read_bytes()
     try:
-        header = Header.unpack(content)
+        with path.open("rb") as file:
+            header, size = Header.unpack(file.read(PAGE)), os.fstat(file.fileno()).st_size
+            contents = {}
+            for region in header.regions:
+                file.seek(min(region.offset, size))
+                contents[region.kind] = file.read(min(region.used, region.size, size)), region.fields
+        if abs(header.unix_minus_monotonic_ns) >= 2 * _LATEST_NS:
+            raise ValueError("its header is damaged")
+        names, _ = contents.pop(NAMES, (b"", {}))
+        known = {kind: _records(kind, *contents.pop(kind, (b"", RINGS[kind][0]))) for kind in RINGS}
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
+    unknown = {kind: np.frombuffer(content, np.uint8) for kind, (content, _) in contents.items()}
+    lines = [line.partition("\t") for line in names.rstrip(b"\0").decode(errors="replace").split("\n")[:-1]]
+    roles = {name: role for name, _, role in lines if role}
+    return StepLog(header, [name for name, _, _ in lines], roles, known | unknown)
 
-    def records(region: Region, kind: np.dtype) -> Column:
-        part = memoryview(content)[region.offset : region.offset + region.size]
-        found = np.frombuffer(part, kind, len(part) // kind.itemsize)
-        start_ns = found["start_ns"]
-        is_whole = (start_ns > 0) & (start_ns < _LATEST_NS)
-        if kind != STACK_RECORD:
-            is_whole &= (found["end_ns"] == 0) | (
-                (found["end_ns"] >= start_ns) & (found["end_ns"] < _LATEST_NS)
-            )
-        if kind == STEP_RECORD:
-            is_whole &= found["stage"] < len(STAGES)
-        rows = np.flatnonzero(is_whole)
-        return found.take(rows[np.argsort(start_ns[rows], kind="stable")])
 
-    names = (
-        content[header.names.offset : sum(header.names)]
-        .rstrip(b"\0")
-        .decode(errors="replace")
-        .split("\n")[:-1]
-    )
-    spans = (records(region, SPAN_RECORD) for region in (header.spans, header.idle_spans, header.pauses))
-    return StepLog(
-        header, names, records(header.steps, STEP_RECORD), *spans, records(header.stacks, STACK_RECORD)
-    )  # type: ignore[call-arg]
+def _records(kind: str, content: bytes, fields: Fields) -> Column:
+    """A later release may add fields, which are kept."""
+    if not RINGS[kind][0].items() <= fields.items():
+        raise ValueError("its header is damaged")
+    try:
+        record = record_type(fields)
+        found = np.frombuffer(content, record, len(content) // record.itemsize)
+    except (TypeError, SyntaxError):
+        raise ValueError("its header is damaged") from None
+    start_ns = found["start_ns"]
+    is_whole = (start_ns > 0) & (start_ns < _LATEST_NS)
+    if "end_ns" in fields:
+        is_whole &= (found["end_ns"] == 0) | ((found["end_ns"] >= start_ns) & (found["end_ns"] < _LATEST_NS))
+    if "stage" in fields:
+        is_whole &= found["stage"] < len(STAGES)
+    rows = np.flatnonzero(is_whole)
+    return found.take(rows[np.argsort(start_ns[rows], kind="stable")])
 
 
 def trim(path: Path, log: StepLog) -> None:
     """Leave out the unused slots. By rename, since shortening a file that is still mapped is SIGBUS."""
-    parts = ["".join(f"{name}\n" for name in log.names).encode()]
-    parts += [records.tobytes() for records in (log.steps, log.spans, log.idle_spans, log.pauses, log.stacks)]
-    regions = lay_out([len(part) for part in parts])
+    lines = (f"{name}\t{log.roles[name]}\n" if name in log.roles else f"{name}\n" for name in log.names)
+    parts = {kind: records.tobytes() for kind, records in log.records.items()} | {
+        NAMES: "".join(lines).encode()
+    }
+    fields = {kind: ring[0] for kind, ring in RINGS.items()} | {r.kind: r.fields for r in log.header.regions}
+    regions = lay_out(
+        [
+            Region(kind, 0, len(part), len(part), log.has_come_round(kind), fields.get(kind, {}))
+            for kind, part in parts.items()
+        ]
+    )
     with appear_by_rename(path) as temporary, temporary.open("wb") as file:
-        file.write(Header(log.header.unix_minus_monotonic_ns, log.header.main_thread, 1, *regions).pack())
-        for region, part in zip(regions, parts, strict=True):
+        file.write(log.header._replace(is_trimmed=1, regions=regions).pack())
+        for region in regions:
             file.seek(region.offset)
-            file.write(part)
+            file.write(parts[region.kind])

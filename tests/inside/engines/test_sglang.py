@@ -4,13 +4,13 @@ from types import SimpleNamespace as Fields
 
 import pytest
 
-from gpuprof_auto.inside.engines import sglang, sglang_rank
-from gpuprof_auto.rundir.names import Rank
+from gpuprof_auto.engines import sglang, sglang_rank
+from gpuprof_auto.rundir.names import Rank, step_label
 
 
 def batch(mode, *request_ids):
     requests = [Fields(rid=rid, origin_input_ids=[0] * 5, output_ids=[0]) for rid in request_ids]
-    return Fields(forward_mode=Fields(name=mode), reqs=requests, extend_num_tokens=57)
+    return Fields(forward_mode=Fields(_name_=mode), reqs=requests, extend_num_tokens=57)
 
 
 @pytest.mark.parametrize(
@@ -26,8 +26,17 @@ def batch(mode, *request_ids):
 )
 def test_stage_of_a_mode(mode, stage, tokens, label):
     step = sglang.describe_batch(None, batch(mode, "a", "HEALTH_CHECK_1"))
-    assert (step.stage, step.tokens, step.label, step.is_real) == (stage, tokens, label, True)
-    assert step.context == 12
+    assert (step["stage"], step["tokens"], step["context"], step["warmup"]) == (stage, tokens, 12, False)
+    assert step_label(stage, step["batch_size"], tokens, step["mode"]) == label
+
+
+def test_a_plain_decode_takes_its_context_from_the_forward_and_looks_at_one_request():
+    decode = batch("DECODE", "a")
+    decode.reqs += [None] * 255
+    decode.seq_lens_sum = decode.spec_info = None
+    step = sglang.describe_batch(None, decode)
+    decode.seq_lens_sum = 9000
+    assert (step["batch_size"], step["context"]()) == (256, 9000)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +49,7 @@ def test_stage_of_a_mode(mode, stage, tokens, label):
     ],
 )
 def test_batches_that_are_no_step(unreal):
-    assert not sglang.describe_batch(None, unreal).is_real
+    assert sglang.describe_batch(None, unreal)["warmup"]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +65,7 @@ def test_batches_that_are_no_step(unreal):
     ],
 )
 def test_ranks(fields, server_args, rank):
-    assert sglang_rank.read_rank(Fields(**fields, server_args=Fields(**server_args))) == rank
+    assert Rank(**sglang_rank.read_rank(Fields(**fields, server_args=Fields(**server_args)))) == rank
 
 
 def test_0_2_has_no_scheduler(project):
@@ -94,11 +103,15 @@ def test_a_forward_on_another_thread_is_warned_of_only_when_capturing(project):
         "class TpModelWorkerClient:\n    def forward_batch_generation(self): pass",
     )
     project.write(
+        "sglang/srt/managers/scheduler.py",
+        "class Scheduler:\n    tp_rank = 0\n    def process_input_requests(self): pass",
+    )
+    project.write(
         "main.py",
         """
+        from sglang.srt.managers.scheduler import Scheduler
         from sglang.srt.managers.tp_worker_overlap_thread import TpModelWorkerClient
-        from gpuprof_auto.inside.engines.sglang import count_loop_pass
-        count_loop_pass(type("Scheduler", (), {"tp_rank": 0})())
+        Scheduler().process_input_requests()
         TpModelWorkerClient().forward_batch_generation()
         """,
     )

@@ -4,23 +4,48 @@ from types import SimpleNamespace as Fields
 
 import pytest
 
-from gpuprof_auto.inside.engines import vllm
-from gpuprof_auto.rundir.names import Rank
+from gpuprof_auto.engines import vllm
+from gpuprof_auto.rundir.names import Rank, step_label
 
 
-def describe(tokens, new=(), finished=(), drafts=None, **running):
+def description(tokens, new=(), finished=(), drafts=None, **running):
     output = Fields(
         num_scheduled_tokens=tokens,
         total_num_scheduled_tokens=sum(tokens.values()),
         scheduled_new_reqs=[
             Fields(req_id=name, prompt_token_ids=[0] * length, num_computed_tokens=0) for name, length in new
         ],
-        scheduled_cached_reqs=Fields(**{"num_computed_tokens": []} | running),
+        scheduled_cached_reqs=Fields(**{"num_computed_tokens": [0] * len(running["req_ids"])} | running),
         finished_req_ids=finished,
         scheduled_spec_decode_tokens=drafts or {},
     )
-    step = vllm.describe_batch(None, output)
-    return step.label if step.is_real else None
+    return vllm.describe_batch(None, output)
+
+
+def describe(*args, **kwargs):
+    step = description(*args, **kwargs)
+    return None if step["warmup"] else step_label(step["stage"], step["batch_size"], step["tokens"])
+
+
+def test_the_context_follows_plain_decodes_without_a_walk():
+    class Unwalkable(list):
+        __iter__ = count = None
+
+    def context(kind=list, finished=(), **computed):
+        fields = {
+            "num_computed_tokens": kind(computed.values()),
+            "num_output_tokens": kind([1] * len(computed)),
+        }
+        return description(dict.fromkeys(computed, 1), finished=finished, req_ids=list(computed), **fields)[
+            "context"
+        ]
+
+    assert [context(a=10, b=20), context(Unwalkable, a=11, b=21), context(Unwalkable, a=12, b=22)] == [
+        32,
+        34,
+        36,
+    ]
+    assert [context(finished=["a"], c=100, b=23), context(c=101, d=5), context(d=6)] == [125, 108, 7]
 
 
 def test_0_10_has_only_prompt_lengths_to_go_by():
@@ -64,4 +89,4 @@ def test_the_v2_runners_invented_batches_are_no_steps(name):
 def test_ranks(rank, fields, expected):
     sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 1, "data_parallel_size": 1}
     config = Fields(**sizes | {"data_parallel_rank": 0, "enable_expert_parallel": False} | fields)
-    assert vllm.read_rank(rank, config) == expected
+    assert Rank(**vllm.read_rank(Fields(rank=rank, vllm_config=Fields(parallel_config=config)))) == expected

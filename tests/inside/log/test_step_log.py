@@ -6,7 +6,7 @@ import random
 import pytest
 
 from gpuprof_auto.outside.steps.reader import read_step_log
-from gpuprof_auto.rundir.step_log import STEP
+from gpuprof_auto.rundir.step_log import STEP, STEPS
 from tests.support import perfetto
 from tests.support.gpu_double import gpu_double, gpu_log
 from tests.support.snippets import DECODE, PREFILL, TOKEN_LOOP
@@ -197,7 +197,8 @@ def test_a_damaged_log_gives_its_whole_records(project, seed):
     project.write("main.py", PARTS, "for _ in range(100): step()")
     run = project.profile(OWN_LOOP)
     (path,) = run.directory.glob("processes/*/steps.ring")
-    content, slots = bytearray(path.read_bytes()), read_step_log(path).header.steps.slots(STEP)
+    content, region = bytearray(path.read_bytes()), read_step_log(path).header.regions[STEPS]
+    slots = range(region.offset, region.offset + region.size, STEP.size)
     torn = random.Random(seed).sample(range(90), 5)
     for index in torn:  # as a kill in the middle of a write leaves it
         content[slots[index] + 40 : slots[index] + STEP.size] = bytes(STEP.size - 40)

@@ -5,6 +5,7 @@ import importlib
 from gpuprof_auto.inside import torch_api
 from gpuprof_auto.inside.capture.backends.backend import Backend
 from gpuprof_auto.inside.capture.backends.open_records import OpenRecords
+from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.rundir.layout import Piece
 from gpuprof_auto.settings.options import Settings
 
@@ -12,11 +13,11 @@ from gpuprof_auto.settings.options import Settings
 class AscendProfiler(Backend):
     """It leaves raw data. Making a trace of that is slow and starts processes, so the launcher does it."""
 
-    def __init__(self, settings: Settings, piece: Piece) -> None:
+    def __init__(self, settings: Settings, piece: Piece, journal: Journal) -> None:
         profiler = importlib.import_module("torch_npu.profiler")
         self.activities = ("CPU",) * ("CPU" in settings.activities) + ("NPU",)
         self._piece = piece
-        self._records = OpenRecords()
+        self._records = OpenRecords(journal)
         self._profile = profiler.profile(
             activities=[getattr(profiler.ProfilerActivity, name) for name in self.activities],
             on_trace_ready=profiler.tensorboard_trace_handler(str(piece.ascend_folder), analyse_flag=False),

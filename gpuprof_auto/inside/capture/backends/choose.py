@@ -10,18 +10,19 @@ from gpuprof_auto.inside.capture.backends.layers import LayersInPiece
 from gpuprof_auto.inside.capture.backends.memory_history import MemoryHistory
 from gpuprof_auto.inside.capture.backends.rpd import RpdTracer
 from gpuprof_auto.inside.capture.backends.torch_profiler import TorchProfiler
-from gpuprof_auto.inside.guard import warn
+from gpuprof_auto.inside.journal import Journal
+from gpuprof_auto.inside.spans.layers import LayerSpans
 from gpuprof_auto.rundir.layout import Piece
 from gpuprof_auto.settings.options import Settings
 
 
-def _framework_profiler(settings: Settings, piece: Piece) -> Backend:
+def _framework_profiler(settings: Settings, piece: Piece, journal: Journal) -> Backend:
     is_ascend = "GPU" in settings.activities and accelerator.kind() == "npu"
-    return (AscendProfiler if is_ascend else TorchProfiler)(settings, piece)
+    return (AscendProfiler if is_ascend else TorchProfiler)(settings, piece, journal)
 
 
 # Outermost first, so that no timeline holds the writing of another's file.
-_BY_ACTIVITY: dict[tuple[str, ...], Callable[[Settings, Piece], Backend]] = {
+_BY_ACTIVITY: dict[tuple[str, ...], Callable[[Settings, Piece, Journal], Backend]] = {
     ("MEM",): MemoryHistory,
     ("CUDA_PROFILER",): CudaProfiler,
     ("RPD",): RpdTracer,
@@ -29,16 +30,16 @@ _BY_ACTIVITY: dict[tuple[str, ...], Callable[[Settings, Piece], Backend]] = {
 }
 
 
-def choose_backends(settings: Settings, piece: Piece) -> Backend:
+def choose_backends(settings: Settings, piece: Piece, journal: Journal, layers: LayerSpans) -> Backend:
     backends, reasons = [], []
     for activities, make in _BY_ACTIVITY.items():
         try:
             if settings.activities.intersection(activities):
-                backends.append(make(settings, piece))
+                backends.append(make(settings, piece, journal))
         except Unavailable as reason:
             reasons.append(str(reason))
     if not backends:
         raise Unavailable("; ".join(reasons))
     for text in reasons:
-        warn("activity-skipped", text)
-    return Backends([*backends, LayersInPiece(settings)])
+        journal.warn("activity-skipped", text)
+    return Backends([*backends, LayersInPiece(settings, layers)])

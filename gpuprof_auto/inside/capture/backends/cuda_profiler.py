@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from gpuprof_auto.inside import accelerator, torch_api
 from gpuprof_auto.inside.capture.backends.backend import Backend, Unavailable
 from gpuprof_auto.inside.capture.backends.nsys_session import session_of
-from gpuprof_auto.inside.journal import journal
+from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.spans import nvtx_ranges
 from gpuprof_auto.rundir.layout import Piece
 from gpuprof_auto.rundir.names import NSYS_CAPTURE_RANGE
@@ -18,9 +18,9 @@ class CudaProfiler(Backend):
 
     activities = ("CUDA_PROFILER",)
 
-    def __init__(self, settings: Settings, piece: Piece) -> None:
+    def __init__(self, settings: Settings, piece: Piece, journal: Journal) -> None:
         self._has_cuda = accelerator.kind() == "cuda"
-        self._domain = nvtx_ranges.domain()
+        self._domain = nvtx_ranges.domain(journal)
         if not self._has_cuda and self._domain is None:
             raise Unavailable("CUDA_PROFILER has nothing to tell: this process has no CUDA and no NVTX tool")
         run = journal.run

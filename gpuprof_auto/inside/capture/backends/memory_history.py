@@ -4,6 +4,7 @@ from typing import Any
 
 from gpuprof_auto.inside import accelerator, torch_api
 from gpuprof_auto.inside.capture.backends.backend import Backend, Unavailable
+from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.rundir.layout import Piece
 from gpuprof_auto.settings.options import Settings
 
@@ -13,7 +14,7 @@ _MAX_ENTRIES = 100_000
 class MemoryHistory(Backend):
     activities = ("MEM",)
 
-    def __init__(self, settings: Settings, piece: Piece) -> None:
+    def __init__(self, settings: Settings, piece: Piece, journal: Journal) -> None:
         self._memory: Any = getattr(accelerator.module(), "memory", None)
         if not hasattr(self._memory, "_record_memory_history"):
             raise Unavailable(

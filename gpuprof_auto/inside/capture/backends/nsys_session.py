@@ -4,15 +4,14 @@ Once a second process has done either, nsys ignores every later window. It holds
 second anyway, and the ranks' collectives pass that on, so here they wait for one another, within a limit.
 """
 
-import fcntl
 import functools
-import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from gpuprof_auto.inside.capture.backends.backend import Unavailable
+from gpuprof_auto.inside.mapping import FileLock
 
 _LONGEST_WAIT_S = 5
 
@@ -21,34 +20,39 @@ class NsysSession:
     """The leader adds a byte to its file at each start and stop, so nsys records while the size is odd."""
 
     def __init__(self, path: Path) -> None:
-        self._switches = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
-        self._followers = os.open(path.with_suffix(".followers"), os.O_RDWR | os.O_CREAT, 0o600)
+        self._switches, self._leading = path, FileLock(path)
+        self._following = FileLock(path.with_suffix(".followers"), is_shared=True)
+        self._without_followers = FileLock(path.with_suffix(".followers"))
         self._is_leader = False
         self._joined_at = 0
 
     def enter(self, start: Callable[[], None]) -> None:
-        self._is_leader = _try_lock(self._switches, fcntl.LOCK_EX)  # held for life
+        self._is_leader = _try_lock(self._leading)  # held for life
         if self._is_leader:
             start()
-            os.write(self._switches, b"." * (1 + self._count() % 2))  # an earlier leader may have been killed
+            self._add(1 + self._count() % 2)  # an earlier leader may have been killed
         elif _wait_until(lambda: self._count() % 2 == 1 and self._count() > self._joined_at):
             self._joined_at = self._count()
-            _try_lock(self._followers, fcntl.LOCK_SH)
+            _try_lock(self._following)
         else:
             raise Unavailable("the rank that drives nsys was not capturing: choose one replica with --ranks")
 
     def leave(self, stop: Callable[[], None]) -> None:
         if self._is_leader:
-            _wait_until(lambda: _try_lock(self._followers, fcntl.LOCK_EX))
-            _try_lock(self._followers, fcntl.LOCK_UN)
+            _wait_until(lambda: _try_lock(self._without_followers))
+            self._without_followers.release()
             stop()
-            os.write(self._switches, b".")
+            self._add(1)
         else:
-            _try_lock(self._followers, fcntl.LOCK_UN)
+            self._following.release()
             _wait_until(lambda: self._count() > self._joined_at)  # or its next step would be recorded too
 
     def _count(self) -> int:
-        return os.fstat(self._switches).st_size
+        return self._switches.stat().st_size
+
+    def _add(self, switches: int) -> None:
+        with self._switches.open("ab") as file:
+            file.write(b"." * switches)
 
 
 @functools.cache
@@ -65,10 +69,10 @@ def _wait_until(is_so: Callable[[], bool]) -> bool:
     return True
 
 
-def _try_lock(fd: int, operation: int) -> bool:
+def _try_lock(lock: FileLock) -> bool:
     with suppress(OSError):  # some cluster file systems have no locks
         try:
-            fcntl.flock(fd, operation | fcntl.LOCK_NB)
+            lock.acquire()
         except BlockingIOError:
             return False
     return True

@@ -4,8 +4,8 @@ import ctypes
 import threading
 
 from gpuprof_auto.inside.capture.backends.backend import Backend, Unavailable
-from gpuprof_auto.inside.guard import warn
-from gpuprof_auto.inside.spans import markers
+from gpuprof_auto.inside.journal import Journal
+from gpuprof_auto.inside.spans.markers import markers
 from gpuprof_auto.rundir.layout import Piece
 from gpuprof_auto.settings.options import Settings
 
@@ -19,8 +19,8 @@ class RpdTracer(Backend):
 
     activities = ("RPD",)
 
-    def __init__(self, settings: Settings, piece: Piece) -> None:
-        self._library = ctypes.CDLL(None)
+    def __init__(self, settings: Settings, piece: Piece, journal: Journal) -> None:
+        self._library, self._journal = ctypes.CDLL(None), journal
         if not hasattr(self._library, "rpdstart"):
             raise Unavailable("RPD's tracer is not loaded in this process: the program must keep LD_PRELOAD")
         if _flusher is not None and _flusher.is_alive():  # it holds the lock that rpdstart waits for
@@ -31,7 +31,9 @@ class RpdTracer(Backend):
         if hasattr(self._library, "roctxRangePushA"):
             markers.send_to(self._library.roctxRangePushA, self._library.roctxRangePop)
         else:
-            warn("activity-skipped", "no roctx library is loaded, so RPD captures hold no spans")
+            self._journal.warn(
+                "activity-skipped", "no roctx library is loaded, so RPD captures hold no spans"
+            )
 
     def stop(self, keep: bool) -> None:
         global _flusher
@@ -42,7 +44,7 @@ class RpdTracer(Backend):
         _flusher.start()
         _flusher.join(_FLUSH_LIMIT_S)
         if _flusher.is_alive():
-            warn(
+            self._journal.warn(
                 "rpd-flush",
                 f"RPD's tracer is still flushing after {_FLUSH_LIMIT_S} s, so serving goes on meanwhile",
             )

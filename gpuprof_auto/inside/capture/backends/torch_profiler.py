@@ -2,12 +2,11 @@
 
 import ctypes
 import errno
-import functools
-import os
 
 from gpuprof_auto.inside import accelerator, torch_api
 from gpuprof_auto.inside.capture.backends.backend import Backend, Unavailable
 from gpuprof_auto.inside.capture.backends.open_records import OpenRecords
+from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.rundir.layout import Piece
 from gpuprof_auto.settings.options import Settings
 
@@ -15,7 +14,9 @@ from gpuprof_auto.settings.options import Settings
 class TorchProfiler(Backend):
     """torch records only the thread that starts it, and segfaults if another stops it."""
 
-    def __init__(self, settings: Settings, piece: Piece) -> None:
+    has_ever_started = False
+
+    def __init__(self, settings: Settings, piece: Piece, journal: Journal) -> None:
         if torch_api.torch is None:
             raise Unavailable("the program has not imported torch, whose profiler makes the captures")
         cpu = "CPU" in settings.activities
@@ -24,7 +25,7 @@ class TorchProfiler(Backend):
             raise Unavailable("GPU activity was asked for, and this process uses no GPU")
         self.activities = ("CPU",) * cpu + ("GPU",) * bool(device)
         self._path = piece.trace
-        self._records = OpenRecords()
+        self._records = OpenRecords(journal)
         self._profiler = torch_api.new_profiler(
             torch_api.ProfilerOptions(
                 cpu, device, not settings.light, settings.with_stack, settings.record_shapes
@@ -32,7 +33,7 @@ class TorchProfiler(Backend):
         )
 
     def start(self) -> None:
-        _let_forked_children_exit()
+        TorchProfiler.has_ever_started = True
         with self._records.tracked():
             self._profiler.start()
 
@@ -53,18 +54,13 @@ class TorchProfiler(Backend):
         torch_api.disown_profiler()
 
 
-@functools.cache
-def _let_forked_children_exit() -> None:
+def let_forked_child_exit() -> None:
     """Once Kineto has run, its C++ destructor waits for a thread that a forked child does not have.
 
     So there `exit` flushes C's streams and ends before the inherited destructors. Python's own exit
     hooks have run by then.
     """
-    libc = ctypes.CDLL(None)
-    on_exit, at_exit = libc.on_exit, libc["__cxa_atexit"]
-
-    def skip_destructors() -> None:
-        on_exit(libc._exit, None)  # called with the exit status; the last registered runs first
-        at_exit(libc.fflush, None, None)
-
-    os.register_at_fork(after_in_child=skip_destructors)
+    if TorchProfiler.has_ever_started:
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)  # called with the exit status; the last registered runs first
+        libc["__cxa_atexit"](libc.fflush, None, None)

@@ -1,0 +1,84 @@
+"""What SGLang's scheduler is doing. Nothing here reads a tensor, which would sync the device."""
+
+from functools import partial
+from typing import Any
+
+from .sglang_warmup import UNREAL_REQUEST_IDS
+
+# None for a batch that does no work. The reader of traces uses this table too.
+# By name: the numbers shift between versions, and is_prefill() is true for speculative decoding.
+STAGE_OF_MODE = {
+    "PREFILL": "prefill",
+    "EXTEND": "prefill",
+    "SPLIT_PREFILL": "prefill",
+    "DECODE": "decode",
+    "TARGET_VERIFY": "decode",
+    "DRAFT_EXTEND": "decode",
+    "DRAFT_EXTEND_V2": "decode",
+    "MIXED": "mixed",
+    "IDLE": None,
+    "DUMMY_FIRST": None,
+    "PREBUILT": None,
+}
+
+_passes_since_batch = 0
+
+
+def has_run_no_batch(scheduler: Any, *args: Any, **kwargs: Any) -> bool:
+    """Every loop, paused or not, handles its input once a pass; so passes without a batch mean idle."""
+    global _passes_since_batch
+    _passes_since_batch += 1
+    # A pipeline visits one micro-batch a pass, and some are empty while it is busy.
+    return _passes_since_batch > 1 and _passes_since_batch > (
+        getattr(scheduler, "pp_loop_size", None) or getattr(scheduler, "pp_size", 1)
+    )
+
+
+def describe_batch(scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    mode = batch.forward_mode._name_  # read before the call: speculative workers overwrite it
+    context: Any = getattr(batch, "seq_lens_sum", False)
+    if context is None and mode == "DECODE" and getattr(batch, "spec_info", None) is None:
+        context = partial(getattr, batch, "seq_lens_sum")  # the forward works it out, and leaves it there
+    elif type(context) is not int:
+        context = _context_of(batch.reqs)
+    return _describe(mode, batch, context)
+
+
+def describe_prefill_batch(server: Any, batch: Any) -> dict[str, Any]:
+    tokens = sum(request.extend_input_len for request in batch.reqs)
+    return _describe("EXTEND", batch, _context_of(batch.reqs)) | {"tokens": tokens}
+
+
+def describe_decode_batch(server: Any, batch: Any) -> dict[str, Any]:
+    return _describe("DECODE", batch, _context_of(batch.reqs))
+
+
+def _describe(mode: str, batch: Any, context: Any) -> dict[str, Any]:
+    global _passes_since_batch
+    _passes_since_batch = 0
+    stage, requests, is_real = STAGE_OF_MODE.get(mode, "other"), batch.reqs, False
+    # extend_num_tokens keeps its prefill value during decode.
+    extend_tokens = None if stage == "decode" else getattr(batch, "extend_num_tokens", None)
+    for request in requests if stage else ():
+        if is_real := not str(request.rid).startswith(UNREAL_REQUEST_IDS):
+            break
+    return {
+        "stage": stage or "other",
+        "mode": mode,
+        "batch_size": len(requests),
+        "tokens": len(requests) if extend_tokens is None else int(extend_tokens),
+        "context": context,
+        "warmup": not is_real,
+    }
+
+
+def _context_of(requests: list[Any]) -> int:
+    return sum([len(request.origin_input_ids) + len(request.output_ids) for request in requests])
+
+
+def loaded_model(result: None, runner: Any, *args: Any, **kwargs: Any) -> Any:
+    return runner.model
+
+
+def operation_name(debug_name: str, **kwargs: Any) -> str:
+    return debug_name

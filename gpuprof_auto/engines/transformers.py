@@ -1,0 +1,103 @@
+"""The steps of Transformers' two loops: `generate` and continuous batching."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class _Generation:
+    model: Any
+    is_draft: bool  # an assistant model's, inside the main one
+    has_stepped: bool = False
+    in_prefill: bool = False
+    length: int = 0  # of each sequence so far; a static cache's own count is a tensor
+
+
+class _ThreadState(threading.local):
+    generation: _Generation | None = None
+
+
+_thread = _ThreadState()
+
+
+def own_model(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return model
+
+
+def managed_model(manager: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return manager.model
+
+
+@contextmanager
+def generating(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+    outer = _thread.generation
+    _thread.generation = _Generation(model, is_draft=outer is not None and outer.model is not model)
+    try:
+        yield
+    finally:
+        _thread.generation = outer
+
+
+@contextmanager
+def prefilling(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+    """A chunked prefill calls the model several times."""
+    generation = _thread.generation or _Generation(model, is_draft=False)
+    generation.in_prefill = True
+    try:
+        yield
+    finally:
+        generation.in_prefill = False
+
+
+def describe_model_call(model: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
+    """The stage comes from the order of calls: a one-token prompt is prefill too."""
+    generation = _thread.generation
+    if generation is None or generation.model is not model:
+        return None
+    is_prefill = (generation.in_prefill or not generation.has_stepped) and not generation.is_draft
+    generation.has_stepped = True
+    inputs = (kwargs.get(name) for name in ("decoder_input_ids", "input_ids", "inputs_embeds"))
+    shape = next((tensor.shape for tensor in inputs if tensor is not None and tensor.dim() > 1), None)
+    batch_size, tokens = (shape[0], shape[0] * shape[1]) if shape else (None, None)
+    generation.length += shape[1] if shape else 0
+    context = shape[0] * generation.length if shape else None
+    stage = "prefill" if is_prefill else "decode"
+    return {"stage": stage, "batch_size": batch_size, "tokens": tokens, "context": context}
+
+
+def has_no_batch(has_batch: bool, *args: Any, **kwargs: Any) -> bool:
+    return not has_batch
+
+
+def describe_batch(manager: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    holder = getattr(manager.batch_processor, "inputs_and_outputs", manager.batch_processor)
+    if hasattr(holder, "io_pairs"):  # asynchronous batching alternates between two sets of buffers
+        holder = holder.io_pairs[holder.current_pair].host_io
+    entries = holder.requests_in_batch
+    context = getattr(holder, "total_seqlen_k", {}).get("full_attention")
+    # Its schedulers put prompts at one end of the batch.
+    is_plain = bool(entries) and getattr(holder, "total_seqlen_q", None) == len(entries)
+    if is_plain and context and not any(_describe_request(entries[end])[0] for end in (0, -1)):
+        return {"stage": "decode", "batch_size": len(entries), "tokens": len(entries), "context": context}
+    requests = [_describe_request(entry) for entry in entries]
+    kinds, tokens = {is_prefill for is_prefill, _ in requests}, sum(length for _, length in requests)
+    return {
+        "stage": "mixed" if len(kinds) > 1 else "prefill" if True in kinds else "decode",
+        "batch_size": len(requests),
+        "tokens": tokens,
+        "context": sum(getattr(entry, "state", entry).position_offset for entry in entries),
+        "warmup": not tokens,
+    }
+
+
+def _describe_request(entry: Any) -> tuple[bool, int]:
+    """Whether it is in prefill, and its tokens in this batch."""
+    state = getattr(entry, "state", entry)
+    if not hasattr(state, "initial_tokens"):
+        return state.status.name.startswith("PREFILLING"), len(state.prompt_ids)
+    # From 5.0 the status already says DECODING during a prompt's last chunk.
+    length = entry.query_length if hasattr(entry, "query_length") else len(state.tokens_to_process)
+    return state.position_offset - length < len(state.initial_tokens), length

@@ -1,1 +1,0 @@
-"""One probe table and one small module per engine."""

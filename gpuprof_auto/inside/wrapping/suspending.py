@@ -1,0 +1,102 @@
+"""Wrappers for what runs later than its call: generators, coroutines and context managers."""
+
+import contextlib
+import types
+from collections.abc import AsyncGenerator, Generator, Sequence
+from typing import Any
+
+from gpuprof_auto.inside import core, torch_api
+from gpuprof_auto.inside.wrapping.scope import Extent, Function, Scope
+
+_FRAMES = 4  # the most that these put between two of the program's
+
+_Scopes = tuple[Scope, ...]
+
+
+def wrap_generator(function: Function, scopes: Sequence[Scope]) -> Function:
+    whole, stretch = _split(scopes, Extent.YIELDS)
+
+    def scoped(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        if torch_api.is_dynamo_tracing():
+            return (yield from function(*args, **kwargs))
+        with core.enter(whole, 0, *args, **kwargs):
+            return (yield from _in_stretches(function(*args, **kwargs), stretch, args, kwargs))
+
+    return scoped
+
+
+def wrap_coroutine(function: Function, scopes: Sequence[Scope]) -> Function:
+    whole, stretch = _split(scopes, Extent.YIELDS, Extent.AWAITS)
+
+    async def scoped(*args: Any, **kwargs: Any) -> Any:
+        with core.enter(whole, 0, *args, **kwargs):
+            return await _in_stretches(function(*args, **kwargs), stretch, args, kwargs)
+
+    return scoped
+
+
+def wrap_async_generator(function: Function, scopes: Sequence[Scope]) -> Function:
+    whole, others = _split(scopes, Extent.YIELDS)
+    each_item, stretch = _split(others, Extent.AWAITS)
+
+    async def scoped(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        inner = function(*args, **kwargs)
+        resume, value = inner.asend, None
+        with core.enter(whole, 0, *args, **kwargs):
+            while True:
+                try:
+                    with core.enter(each_item, 0, *args, **kwargs):
+                        item = await _in_stretches(resume(value), stretch, args, kwargs)
+                except StopAsyncIteration:
+                    return
+                try:
+                    resume, value = inner.asend, (yield item)
+                except GeneratorExit:
+                    await inner.aclose()
+                    raise
+                except BaseException as error:
+                    resume, value = inner.athrow, error
+
+    return scoped
+
+
+def wrap_context_manager(function: Function, scopes: Sequence[Scope]) -> Function:
+    """The scopes cover the `with` block."""
+    whole = tuple(scopes)
+
+    @contextlib.contextmanager
+    def scoped(*args: Any, **kwargs: Any) -> Generator[Any, None, None]:
+        is_traced = torch_api.is_dynamo_tracing()
+        with (
+            contextlib.nullcontext() if is_traced else core.enter(whole, 0, *args, **kwargs),
+            function(*args, **kwargs) as value,
+        ):
+            yield value
+
+    return scoped
+
+
+def _split(scopes: Sequence[Scope], *extents: Extent) -> tuple[_Scopes, _Scopes]:
+    return tuple(s for s in scopes if s.extent in extents), tuple(
+        s for s in scopes if s.extent not in extents
+    )
+
+
+@types.coroutine
+def _in_stretches(inner: Any, scopes: _Scopes, args: Any, kwargs: Any) -> Generator[Any, Any, Any]:
+    """`yield from inner`, inside the scopes each time that it runs."""
+    resume, value = inner.send, None
+    while True:
+        try:
+            with core.enter(scopes, _FRAMES, *args, **kwargs):
+                yielded = [resume(value)]
+        except StopIteration as stop:
+            return stop.value
+        value = None  # like the item, it may be a tensor that the program expects to be freed
+        try:
+            resume, value = inner.send, (yield yielded.pop())
+        except GeneratorExit:
+            inner.close()
+            raise
+        except BaseException as error:
+            resume, value = inner.throw, error
