@@ -8,7 +8,7 @@ from playwright.sync_api import sync_playwright
 
 
 @contextmanager
-def opened(path):
+def opened(path, expects_errors=False):
     """An error in the page, or a request for anything else, fails the test."""
     chromium = shutil.which("chromium") or pytest.skip("needs chromium")
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
@@ -18,4 +18,4 @@ def opened(path):
         page.on("request", lambda request: request.url.startswith("http") and troubles.append(request.url))
         page.goto(path.as_uri())
         yield page
-        assert troubles == []
+        assert bool(troubles) == expects_errors, troubles

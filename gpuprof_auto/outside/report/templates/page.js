@@ -1,7 +1,10 @@
+// Named one by one, since Plotly's own choice includes a button that uploads the chart.
+const modeBarButtons = [["toImage"], ["zoom2d", "pan2d"], ["zoomIn2d", "zoomOut2d", "resetScale2d"]];
+
 document.querySelectorAll(".chart").forEach((element, index) => {
   const [, data, layout] = charts[index];
   const common = { margin: { t: 10, r: 10, b: 45, l: 60 }, hoverlabel: { namelength: -1 }, showlegend: true };
-  Plotly.newPlot(element, data, { ...common, ...layout }, { responsive: true, displaylogo: false });
+  Plotly.newPlot(element, data, { ...common, ...layout }, { responsive: true, displaylogo: false, modeBarButtons });
 });
 
 function sortBy(header) {
