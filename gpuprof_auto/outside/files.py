@@ -1,11 +1,17 @@
-"""Writing files that are either whole or absent."""
+"""Writing files: whole or absent, one writer at a time, and private if they are a run's."""
 
+import fcntl
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from gpuprof_auto.errors import InputError
+from gpuprof_auto.rundir.layout import run_holding
+
+_PRIVATE_MODE = 0o600
+PRIVATE_UMASK = 0o077  # for another tool that writes into a run
 
 
 def check_output(output: Path, inputs: Iterable[Path]) -> None:
@@ -20,12 +26,47 @@ def check_output(output: Path, inputs: Iterable[Path]) -> None:
         raise InputError(f"cannot write in {output.parent}: choose an output elsewhere")
 
 
+def create_private(path: Path) -> None:
+    """A new, empty file of a run. By its mode, since a folder's default access list overrides the umask."""
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, _PRIVATE_MODE)
+    with suppress(OSError):
+        if os.geteuid() == 0 and (
+            run := run_holding(path)
+        ):  # a command under sudo must not lock the owner out
+            os.fchown(fd, run.processes.stat().st_uid, -1)
+    os.close(fd)
+
+
+def open_private(path: Path) -> IO[bytes]:
+    """To append to."""
+    with suppress(FileExistsError):
+        create_private(path)
+    return path.open("a+b")  # opened only to write, a named pipe would block
+
+
+def make_private(path: Path) -> None:
+    """For a file that another tool made."""
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(_PRIVATE_MODE)
+
+
 @contextmanager
 def appear_by_rename(path: Path) -> Iterator[Path]:
     """Yields a temporary path beside `path`, and renames it if the block succeeds."""
     temporary = path.with_name(f".gpuprof-{os.urandom(6).hex()}.part")
     try:
+        if run_holding(path):
+            create_private(temporary)
         yield temporary
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Waits for its turn. Some cluster file systems have no locks, and then the work goes ahead."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            fcntl.flock(stack.enter_context(open_private(path)), fcntl.LOCK_EX)
+        yield

@@ -3,8 +3,10 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
+
+from gpuprof_auto.outside.streams import write_to_stderr
 
 _QUIET_S = 2
 
@@ -20,15 +22,11 @@ class _Display:
             self._due = time.monotonic() + (0.1 if self._rewrites_line else 5)
             self._has_line = self._rewrites_line
             line = f"gpuprof: {ascii(task)[1:-1]} {min(fraction, 1):.0%}"
-            self._write(f"\r{line}\x1b[K" if self._rewrites_line else f"{line}\n")
+            write_to_stderr(f"\r{line}\x1b[K" if self._rewrites_line else f"{line}\n")
 
     def clear(self) -> None:
         if self._has_line:
-            self._write("\r\x1b[K")
-
-    def _write(self, text: str) -> None:
-        with suppress(OSError):
-            print(text, end="", file=sys.stderr, flush=True)
+            write_to_stderr("\r\x1b[K")
 
 
 _display: ContextVar[_Display | None] = ContextVar("progress", default=None)

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import re
 import socket
 import time
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from pathlib import Path
 
 FORMAT_VERSION = 2
 _STEP_LOG = "steps.ring"
+_EXIT_MARKER = re.compile(r"exited\.(-?[0-9]{1,3})")
 
 
 @dataclass(frozen=True)
@@ -147,9 +149,20 @@ class RunDirectory:
     def finish_lock(self) -> Path:
         return self.processes / "finish.lock"
 
+    def exit_marker(self, status: int) -> Path:
+        """The status is in the name, since a full disk still takes an empty file."""
+        return self.processes / f"exited.{status}"
+
+    def marked_exit_status(self) -> int | None:
+        markers = (_EXIT_MARKER.fullmatch(path.name) for path in self.processes.glob("exited.*"))
+        return next((int(marker[1]) for marker in markers if marker), None)
+
     def warning_marker(self, digest: str) -> Path:
         """Made by the first process to show a warning, so that the other ranks do not repeat it."""
         return self.processes / f"warned-{digest}"
+
+    def exists(self) -> bool:
+        return os.path.isdir(self.processes)  # noqa: PTH112 - Path.is_dir raises in a folder that is not ours
 
     def create(self) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -175,6 +188,15 @@ class RunDirectory:
                 except FileNotFoundError:  # the launcher removes pieces as it publishes them
                     continue
         return total
+
+
+def run_holding(file: Path) -> RunDirectory | None:
+    """The run whose own folder, or whose processes/, the file lies in."""
+    file = file.absolute()
+    for depth, run in enumerate(map(RunDirectory, file.parents[:3])):
+        if run.exists() and (depth == 0 or run.processes in file.parents):
+            return run
+    return None
 
 
 def timestamp() -> str:

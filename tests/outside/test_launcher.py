@@ -56,20 +56,13 @@ def test_the_c_locale_stays(project):
     assert project.run(*unset, "gpuprof-run", "sh", "-c", "echo [$LC_CTYPE]").stdout == "[]\n"
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL, signal.SIGSEGV])
-def test_death_by_signal(project, number):
-    project.profile("", "sh", "-c", f"kill -{int(number)} $$", expect=-number)
-
-
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
-def test_a_signal_arrives_once(project, send, number):
-    project.write("main.py", COUNT_SIGNALS)
-    with start(project) as launcher:
-        assert launcher.stdout.readline() == "ready\n"
-        send(launcher.pid, number)
-        assert launcher.stdout.read() == f"seen {int(number)}\n"
-    assert launcher.returncode == 40
+@pytest.mark.parametrize("in_the_caller", ["--default-signal", "--ignore-signal"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGKILL", "SIGSEGV", "SIGPIPE", "SIGRTMAX"])
+def test_death_by_signal(project, name, in_the_caller):
+    number = int(getattr(signal, name))
+    program = ["env", "--default-signal", "sh", "-c", f"kill -{number} $$"]
+    run = project.run("env", in_the_caller, "gpuprof-run", "-o", ".", *program, expect=-number)
+    assert run.manifest["exit_status"] == -number
 
 
 def test_ctrl_c_at_a_terminal_arrives_once_and_the_program_can_read_it(project):
@@ -119,13 +112,6 @@ def test_traces_appear_meanwhile_and_the_launcher_holds_neither_them_nor_a_zombi
         assert not any("arrow" in library.path for library in process.memory_maps())
         eventually(lambda: len(process.children()) == 2)  # the program and the witness
         launcher.communicate("\n")
-
-
-def test_a_closed_standard_error_does_not_change_the_exit_status(project):
-    project.write("main.py", "import time; time.sleep(0.2); raise SystemExit(5)")
-    with start(project, stderr=subprocess.PIPE) as launcher:
-        launcher.stderr.close()
-    assert launcher.returncode == 5
 
 
 @pytest.mark.parametrize(

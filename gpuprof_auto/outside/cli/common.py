@@ -4,7 +4,7 @@ import json
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ import msgspec
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside import progress
+from gpuprof_auto.outside.streams import occupy_closed_streams, write_to_stderr
 from gpuprof_auto.outside.tables import Table
 from gpuprof_auto.settings.options import OPTIONS, Option, parse_setting
 
@@ -28,6 +29,7 @@ class Command(click.Command):
     """Turns bad input into one line and exit status 2."""
 
     def invoke(self, ctx: click.Context) -> Any:
+        occupy_closed_streams()
         try:
             return super().invoke(ctx)
         except InputError as error:
@@ -58,8 +60,7 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    with suppress(OSError):  # a closed pipe must not change the exit status
-        click.echo(f"gpuprof: {printable(message)}", err=True)
+    write_to_stderr(f"gpuprof: {printable(message)}\n")
 
 
 def say_lines(lines: Iterable[str]) -> None:

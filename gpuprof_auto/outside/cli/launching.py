@@ -3,11 +3,16 @@
 import os
 import shlex
 import shutil
+import signal
+from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from gpuprof_auto.outside.cli.common import keep_libraries_light, say
 from gpuprof_auto.outside.cli.ending import end_run
+from gpuprof_auto.outside.files import create_private
 from gpuprof_auto.outside.finish.meanwhile import publishing_meanwhile
+from gpuprof_auto.outside.launch.afterwards import work_afterwards
 from gpuprof_auto.outside.launch.child import Child, exit_like
 from gpuprof_auto.outside.launch.environment import NoRunDirectory, prepare_run, tell_outer_run
 from gpuprof_auto.outside.launch.nsys import ChildUnderNsys, find_nsys, nsys_command
@@ -34,7 +39,12 @@ def launch(command: tuple[str, ...], environ: dict[str, str]) -> NoReturn:
     with publishing_meanwhile(run, say):
         returncode = child.wait()
     try:
-        _finish(run, child, returncode)
+        with suppress(OSError):
+            create_private(run.exit_marker(returncode))
+        if failure := work_afterwards(partial(_finish, run, returncode), child.inherited):
+            _say_unfinished(run, signal.strsignal(-failure) if failure < 0 else "it broke off")
+    except OSError as error:
+        _say_unfinished(run, error.strerror)
     finally:
         exit_like(returncode)
 
@@ -73,9 +83,8 @@ def _cannot_start(program: str, reason: str | None) -> NoReturn:
     raise SystemExit(126 if reason else 127)
 
 
-def _finish(run: RunDirectory, child: Child, returncode: int) -> None:
+def _finish(run: RunDirectory, returncode: int) -> None:
     try:
-        child.accept_signals()
         if run.processes.is_dir():
             end_run(run, returncode)
         else:
@@ -83,4 +92,8 @@ def _finish(run: RunDirectory, child: Child, returncode: int) -> None:
     except KeyboardInterrupt:
         say(f"interrupted; to get the traces: gpuprof finish {run.path}")
     except Exception as error:
-        say(f"could not finish the run ({error}); to try again: gpuprof finish {run.path}")
+        _say_unfinished(run, str(error) or type(error).__name__)
+
+
+def _say_unfinished(run: RunDirectory, reason: str | None) -> None:
+    say(f"could not finish the run ({reason}); to try again: gpuprof finish {run.path}")

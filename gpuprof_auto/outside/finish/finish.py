@@ -1,12 +1,12 @@
 """The work after a run, which can be repeated, and begun while the run goes on."""
 
-import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
+from gpuprof_auto.outside.files import locked
 from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
 from gpuprof_auto.outside.finish.manifest import (
     CaptureOutcome,
@@ -32,12 +32,12 @@ def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = 
     """Publish the captures and rebuild run.json. Until the run has `ended`, open windows are left alone."""
     read_manifest(run)  # refuses a folder that is not a run, before anything is put in it
     run.create()
-    with locked(run):
+    with locked(run.finish_lock):
         return finish_locked_run(run, exit_status, ended)
 
 
 def finish_locked_run(run: RunDirectory, exit_status: int | None = None, ended: bool = True) -> Manifest:
-    start = read_manifest(run)
+    start = _with_exit_status(run, read_manifest(run), exit_status)
     logs = read_journals(run)
     published = Publisher(run).publish(logs, ended)
     workers = sorted(_workers(logs), key=lambda worker: worker.rank)
@@ -56,7 +56,6 @@ def finish_locked_run(run: RunDirectory, exit_status: int | None = None, ended: 
     started = (process for log in logs for process in log.every(records.ProcessStarted))
     manifest = msgspec.structs.replace(
         start,
-        exit_status=start.exit_status if exit_status is None else exit_status,
         versions=start.versions | _versions(logs),
         engines={found.name: found.version for log in logs for found in log.every(records.EngineFound)},
         ranks=workers,
@@ -76,6 +75,16 @@ def finish_locked_run(run: RunDirectory, exit_status: int | None = None, ended: 
     return manifest
 
 
+def _with_exit_status(run: RunDirectory, manifest: Manifest, exit_status: int | None) -> Manifest:
+    """Written before the long work, which may be interrupted."""
+    exit_status = run.marked_exit_status() if exit_status is None else exit_status
+    if exit_status not in (None, manifest.exit_status):
+        manifest = msgspec.structs.replace(manifest, exit_status=exit_status)
+        with suppress(OSError):  # the last write reports it
+            write_manifest(run, manifest)
+    return manifest
+
+
 @contextmanager
 def _as_warning(path: Path, warnings: list[records.Warned]) -> Iterator[None]:
     """On a full disk there is still a summary to give."""
@@ -84,14 +93,6 @@ def _as_warning(path: Path, warnings: list[records.Warned]) -> Iterator[None]:
     except OSError as error:
         message = f"cannot write {path.name} ({error.strerror}): make room, then run gpuprof finish"
         warnings.append(records.Warned("cannot-write", message))
-
-
-@contextmanager
-def locked(run: RunDirectory) -> Iterator[None]:
-    with run.finish_lock.open("w") as file:
-        with suppress(OSError):  # some cluster file systems have no locks
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
 
 
 def _workers(logs: list[ProcessLog]) -> Iterator[Worker]:

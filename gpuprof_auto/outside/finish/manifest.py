@@ -1,6 +1,7 @@
 """run.json. The launcher writes how the run began; the rest is rebuilt from the journals."""
 
 import os
+from contextlib import suppress
 from datetime import datetime
 from importlib.metadata import version
 from typing import Literal
@@ -8,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from gpuprof_auto.errors import InputError
-from gpuprof_auto.outside.files import appear_by_rename
+from gpuprof_auto.outside.files import appear_by_rename, create_private
 from gpuprof_auto.preflight.compare import Preflight
 from gpuprof_auto.rundir.layout import FORMAT_VERSION, RunDirectory
 from gpuprof_auto.rundir.records import Details, StepRecord, Warned
@@ -131,10 +132,12 @@ def claim_directory(run: RunDirectory, manifest: Manifest) -> bool:
     """Make the folder this run's. False if it already belongs to another."""
     run.create()
     try:
-        with run.manifest.open("xb") as file:
-            file.write(_encode(manifest))
+        create_private(run.manifest)
     except FileExistsError:
         return False
+    run.manifest.write_bytes(_encode(manifest))
+    with suppress(OSError):  # some file systems have no modes
+        run.processes.chmod(0o700)  # it may have been there before
     return True
 
 

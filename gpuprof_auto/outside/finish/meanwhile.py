@@ -3,12 +3,13 @@
 import json
 import os
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from gpuprof_auto.outside.finish.finish import finish_locked_run, locked
+from gpuprof_auto.outside.files import locked
+from gpuprof_auto.outside.finish.finish import finish_locked_run
 from gpuprof_auto.outside.finish.summary import describe_news
+from gpuprof_auto.outside.forks import start_in_a_fork
 from gpuprof_auto.rundir.layout import RunDirectory
 
 _POLL_S = 1
@@ -26,14 +27,13 @@ def publishing_meanwhile(run: RunDirectory, announce: Callable[[str], None]) -> 
                 if written_bytes == seen_bytes:
                     continue
                 seen_bytes = written_bytes
-                with locked(run):
-                    news = [] if stopped.is_set() else _publish_in_a_fork(run)
-                for line in news:
+                for line in _publish_in_a_fork(run):
                     if line not in announced and not stopped.is_set():
                         announced.add(line)
                         announce(line)
 
-    threading.Thread(target=publish, daemon=True).start()
+    with suppress(RuntimeError):  # at the limit on threads, the final pass does it all
+        threading.Thread(target=publish, daemon=True).start()
     try:
         yield
     finally:
@@ -41,22 +41,19 @@ def publishing_meanwhile(run: RunDirectory, announce: Callable[[str], None]) -> 
 
 
 def _publish_in_a_fork(run: RunDirectory) -> list[str]:
-    """So the launcher stays small, and outlives a trace that gets its reader killed for lack of memory.
-
-    The only other thread holds no lock: it waits for signals, and will reap the fork.
-    """
+    """So the launcher stays small. Its other thread, which waits for signals, will reap the fork."""
     read_end, write_end = os.pipe()
     with os.fdopen(read_end) as reader, os.fdopen(write_end, "w") as writer:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # about that other thread
-            is_fork = os.fork() == 0
-        if is_fork:
-            try:
-                reader.close()
-                os.nice(10)  # the program comes first
-                json.dump(list(describe_news(finish_locked_run(run, ended=False))), writer)
-                writer.close()
-            finally:
-                os._exit(0)
+
+        def publish() -> None:
+            reader.close()
+            os.nice(10)  # the program comes first
+            with locked(run.finish_lock), writer:
+                has_ended = run.marked_exit_status() is not None  # the final pass may have been first
+                json.dump(
+                    [] if has_ended else list(describe_news(finish_locked_run(run, ended=False))), writer
+                )
+
+        start_in_a_fork(publish)
         writer.close()
         return list(json.load(reader))

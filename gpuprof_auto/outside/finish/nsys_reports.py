@@ -4,6 +4,7 @@ import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
 
+from gpuprof_auto.outside.files import make_private
 from gpuprof_auto.rundir.layout import RunDirectory
 
 # Where an export keeps each process's environment and arguments, which may hold keys. Lists are split by NUL.
@@ -20,6 +21,7 @@ def collect_nsys_reports(run: RunDirectory) -> list[str]:
     )
     files = sorted(found, key=lambda file: (len(file.stem), file.name))
     for file in files:
+        make_private(file)
         if file.suffix == ".sqlite":
             _scrub(file)
     return [file.name for file in files]

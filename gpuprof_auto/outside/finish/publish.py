@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.files import make_private, open_private
 from gpuprof_auto.outside.finish.ascend import ascend_trace
 from gpuprof_auto.outside.finish.journals import CaptureLog, ProcessLog
 from gpuprof_auto.rundir.layout import RunDirectory
@@ -82,7 +83,7 @@ class Publisher:
         except (InputError, OSError) as error:  # not recorded, so that `gpuprof finish` tries again
             entry.problem = f"its pieces remain in {log.folder.path}: {error}"
             return entry
-        with self._run.published.open("ab") as file:
+        with open_private(self._run.published) as file:
             file.write(msgspec.json.encode(entry) + b"\n")
         for piece in pieces:
             log.folder.piece(piece.number).trace.unlink(missing_ok=True)
@@ -134,7 +135,9 @@ class Publisher:
     ) -> None:
         """They are pickles, and are never opened here."""
         for number, piece in enumerate((piece for piece in pieces if "MEM" in piece.activities), 1):
-            log.folder.piece(piece.number).snapshot.rename(self._run.path / snapshot_name(name, number))
+            snapshot = log.folder.piece(piece.number).snapshot
+            make_private(snapshot)
+            snapshot.rename(self._run.path / snapshot_name(name, number))
             entry.other_files.append(snapshot_name(name, number))
 
     @cached_property

@@ -6,109 +6,111 @@ import resource
 import shutil
 import signal
 import subprocess
-import sys
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-_FORWARDED = {
-    signal.SIGHUP,
-    signal.SIGINT,
-    signal.SIGQUIT,
-    signal.SIGTERM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGALRM,
-    signal.SIGWINCH,
-}
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+from gpuprof_auto.outside.launch.inheritance import CATCHABLE, SignalState, let_go_of_pipes
+from gpuprof_auto.outside.launch.witness import Witness, stop_signal_of
 
-# For each signal number on its input, says whether that signal has reached it too.
-_WITNESS = """
-import os, signal
-while asked := os.read(0, 1):
-    os.write(1, b"y" if signal.sigtimedwait(asked, 0.05) else b"n")
-"""
+JOB_STOPS = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
+_TIME_TO_STOP_S = 5  # for a program that handles Ctrl-Z, and then stops itself
 
 
 class Child:
     """The program shares our process group, so the terminal and job control treat it as they would alone.
 
-    A signal to the group, such as Ctrl-C, then reaches it directly, and one to us alone must be passed
-    on. Nothing in a signal tells the two apart, so an idle witness sits in the group and is asked.
+    A signal to the group, such as Ctrl-C, then reaches it directly, and one to us alone must be passed on.
     """
 
     def __init__(self, command: Sequence[str], environ: Mapping[str, str]) -> None:
-        """Call before starting any thread: a thread must inherit the blocked signals."""
+        """Blocks every signal for good. Call before starting any thread, which must inherit that."""
+        self.inherited = SignalState.current()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the kernel would discard the exit status
-        self._original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED | {signal.SIGCHLD})
-        self._witness = subprocess.Popen(
-            [sys.executable, "-IS", "-c", _WITNESS], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
-        )
+        signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
+        self._stops_with_program_until = 0.0
+        self._witness = Witness()
         try:
-            self.pid = self._spawn(command, environ)
+            self._process = self._spawn(command, environ)
         except OSError as error:
             if error.errno != errno.ENOEXEC:
-                self._dismiss_witness()
+                self._witness.dismiss()
                 raise
             # As a shell would for a script with no #! line.
-            self.pid = self._spawn(["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]], environ)
+            script = shutil.which(command[0]) or command[0]
+            self._process = self._spawn(["/bin/sh", script, *command[1:]], environ)
 
     def wait(self) -> int:
         """Pass signals on until the program ends. Returns its exit code, or minus its fatal signal."""
+        let_go_of_pipes()
         while (returncode := self._reap()) is None:
-            number = signal.sigwait(_FORWARDED | {signal.SIGCHLD})
-            if number != signal.SIGCHLD:
-                self._forward(number)
-        self._dismiss_witness()
+            self._stop_if_program_has()
+            received = signal.sigwaitinfo(CATCHABLE)
+            if not _is_about_us(received):
+                self._pass_on(received.si_signo)
+        self._witness.dismiss()
         return returncode
 
-    def accept_signals(self) -> None:
-        """From here on a stop signal raises KeyboardInterrupt. Those meant for the program are dropped."""
-        for number in _FORWARDED:
-            signal.signal(number, signal.SIG_IGN)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.default_int_handler)
-        signal.pthread_sigmask(signal.SIG_SETMASK, self._original_mask)
-
-    def _spawn(self, command: Sequence[str], environ: Mapping[str, str]) -> int:
-        return os.posix_spawnp(
-            command[0], list(command), environ, setsigmask=self._original_mask, setsigdef=_IGNORED_BY_PYTHON
-        )
+    def _spawn(self, command: Sequence[str], environ: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        # posix_spawn cannot ignore SIGCHLD again, and leaves the C library's own two signals ignored.
+        return subprocess.Popen(command, env=environ, close_fds=False, preexec_fn=self.inherited.apply)
 
     def _reap(self) -> int | None:
         while True:
             pid, status = os.waitpid(-1, os.WNOHANG)  # any child: as PID 1 we inherit every orphan
-            if pid == self.pid:
+            if pid == self._process.pid:
                 return os.waitstatus_to_exitcode(status)
             if pid == 0:
                 return None
 
-    def _forward(self, number: int) -> None:
-        with suppress(PermissionError):  # under sudo, as for any other sender
-            if not (self._was_for_group(number) and os.getpgid(self.pid) == os.getpgrp()):
-                os.kill(self.pid, number)
+    def _pass_on(self, number: int) -> None:
+        with suppress(OSError):  # under sudo we may not, like any other sender
+            self._forward(number, self._witness.has_had(number))
+        if number == signal.SIGCONT:
+            self._stops_with_program_until = 0.0
+        elif number in JOB_STOPS:
+            self._stops_with_program_until = time.monotonic() + _TIME_TO_STOP_S
+            if signal.SIGCONT in signal.sigpending():
+                # One to the group may have come before the stop that we sent. Forgotten, it is sent again.
+                self._witness.has_had(signal.SIGCONT)
 
-    def _was_for_group(self, number: int) -> bool:
-        assert self._witness.stdin and self._witness.stdout
-        try:
-            self._witness.stdin.write(bytes([number]))
-            return self._witness.stdout.read(1) == b"y"
-        except OSError:
-            return False
+    def _forward(self, number: int, was_for_group: bool) -> None:
+        if not (was_for_group and os.getpgid(self._process.pid) == os.getpgrp()):
+            os.kill(self._process.pid, number)
 
-    def _dismiss_witness(self) -> None:
-        self._witness.kill()
-        self._witness.communicate()
+    def _stop_signal(self) -> int | None:
+        return stop_signal_of(self._process.pid)
+
+    def _stop_if_program_has(self) -> None:
+        """A shell waits for us to stop. Never unasked: whoever stopped the program alone will not wake us."""
+        number = self._stop_signal() if time.monotonic() < self._stops_with_program_until else None
+        if number and signal.SIGCONT not in signal.sigpending():
+            self._stops_with_program_until = 0.0
+            _suffer(number)
 
 
 def exit_like(returncode: int) -> NoReturn:
     """End as the program did, by the same signal if one killed it."""
     if returncode < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core would replace the program's
-        with suppress(OSError):  # SIGKILL has no handler to reset
-            signal.signal(-returncode, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-returncode})
-        os.kill(os.getpid(), -returncode)
+        _suffer(-returncode)
         returncode = 128 - returncode  # PID 1 survives its own signals
     os._exit(returncode)  # without waiting for a publisher that was interrupted
+
+
+def _is_about_us(received: signal.struct_siginfo) -> bool:
+    """News of a child, our own processor time running out, or the SIGPIPE of a write of ours."""
+    if received.si_code > 0:  # from the kernel
+        return received.si_signo in (signal.SIGCHLD, signal.SIGXCPU)
+    return received.si_pid == os.getpid()
+
+
+def _suffer(number: int) -> None:
+    """Take the signal's default action, which is to stop or to end."""
+    if number in CATCHABLE:
+        signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+    signal.pthread_sigmask(
+        signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_UNBLOCK, CATCHABLE & {number})
+    )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gpuprof_auto
 from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.files import open_private
 from gpuprof_auto.outside.finish.manifest import Manifest, claim_directory
 from gpuprof_auto.outside.launch.preload import preload_variables, rpd_variables
 from gpuprof_auto.outside.launch.redact import redact_command
@@ -42,7 +43,7 @@ def prepare_run(
     variables.pop("GPUPROF_DIR", None)
 
     manifest = Manifest.for_new_run(settings, variables, redact_command(command) if command else None)
-    run = _create_directory(settings.directory, default_parent(environ), manifest)
+    run = _create_directory(settings.directory, environ, manifest)
     if "RPD" in settings.activities:
         preloads |= rpd_variables(run.rpd_database, environ)
     ours = str(bootstrap_folder())
@@ -61,19 +62,21 @@ def tell_outer_run(environ: Mapping[str, str], inner: RunDirectory) -> None:
     outer = environ.get("GPUPROF_DIR")
     if outer and str(bootstrap_folder()) in environ.get("PYTHONPATH", "").split(os.pathsep):
         warning = Warned("nested-run", f"a second gpuprof-run profiled its program into {inner.path}")
-        with suppress(OSError):
-            RunDirectory(Path(outer)).new_process_folder().journal.write_bytes(encode(warning))
+        run = RunDirectory(Path(outer))
+        with suppress(OSError), open_private(run.new_process_folder().journal) as journal:
+            journal.write(encode(warning))
 
 
-def _create_directory(chosen: Path | None, parent: Path, manifest: Manifest) -> RunDirectory:
+def _create_directory(chosen: Path | None, environ: Mapping[str, str], manifest: Manifest) -> RunDirectory:
     try:
         if chosen and claim_directory(run := RunDirectory(chosen), manifest):
             return run
         # A folder that already holds a run gets the new one inside it.
-        run = create_dated_run(chosen or parent)
+        run = create_dated_run(chosen or default_parent(environ))
         claim_directory(run, manifest)
     except OSError as error:
+        place = chosen or error.filename or "the working folder"
         raise NoRunDirectory(
-            f"cannot create the run directory in {chosen or parent} ({error.strerror}): choose an --output"
+            f"cannot create the run directory in {place} ({error.strerror}): choose an --output"
         ) from None
     return run

@@ -1,15 +1,18 @@
 """Running the program under Nsight Systems."""
 
+import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.files import PRIVATE_UMASK, open_private
 from gpuprof_auto.outside.launch.child import Child
+from gpuprof_auto.outside.launch.inheritance import SignalState
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.names import NSYS_CAPTURE_RANGE
 
@@ -54,12 +57,21 @@ class ChildUnderNsys(Child):
         self, nsys: Sequence[str], log: Path, command: Sequence[str], environ: Mapping[str, str]
     ) -> None:
         self._log = log
-        reading_fd, writing_fd = os.pipe()
+        reading_fd, report_fd = os.pipe()
         self._reports = os.fdopen(reading_fd)
-        passed = [writing_fd, *map(os.dup, range(3))]
+        stream_fds = [os.dup(fd) if os.get_inheritable(fd) else None for fd in range(3)]  # None if closed
+        passed = [fd for fd in (report_fd, *stream_fds) if fd is not None]
         for fd in passed:
             os.set_inheritable(fd, True)
-        super().__init__([*nsys, sys.executable, "-IS", str(_SHIM), *map(str, passed), *command], environ)
+        signals, umask = SignalState.current(), os.umask(PRIVATE_UMASK)  # nsys makes its own files
+        for_shim = {
+            "report_fd": report_fd,
+            "stream_fds": stream_fds,
+            "blocked": list(signals.blocked),
+            "ignored": list(signals.ignored),
+            "umask": umask,
+        }
+        super().__init__([*nsys, sys.executable, "-IS", str(_SHIM), json.dumps(for_shim), *command], environ)
         for fd in passed:
             os.close(fd)
         if not (line := self._reports.readline()):
@@ -74,19 +86,25 @@ class ChildUnderNsys(Child):
         nsys_status = super().wait()
         return int(self._reports.readline() or nsys_status)
 
-    def _spawn(self, command: Sequence[str], environ: Mapping[str, str]) -> int:
-        quiet = [
-            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-            (os.POSIX_SPAWN_OPEN, 1, str(self._log), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600),
-            (os.POSIX_SPAWN_DUP2, 1, 2),
-        ]
-        return os.posix_spawn(
-            command[0], list(command), environ, file_actions=quiet, setsid=True, setsigmask=()
-        )
+    def _spawn(self, command: Sequence[str], environ: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        with open_private(self._log) as log:
+            return subprocess.Popen(
+                command,
+                env=environ,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                close_fds=False,
+                start_new_session=True,
+                preexec_fn=SignalState().apply,
+            )
 
-    def _forward(self, number: int) -> None:
-        with suppress(OSError):  # it may have ended, while nsys goes on
-            if self._was_for_group(number):
-                os.killpg(os.getpgid(self._program_pid), number)
-            else:
-                os.kill(self._program_pid, number)
+    def _forward(self, number: int, was_for_group: bool) -> None:
+        if was_for_group:
+            os.killpg(os.getpgid(self._program_pid), number)
+        else:
+            os.kill(self._program_pid, number)
+
+    def _stop_signal(self) -> int | None:
+        """The program is not our child, so we cannot tell whether it has stopped."""
+        return None if signal.SIGTSTP in self.inherited.ignored else signal.SIGTSTP

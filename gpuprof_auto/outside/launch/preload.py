@@ -6,9 +6,11 @@ import re
 import subprocess
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.files import create_private, make_private
 from gpuprof_auto.settings.options import Settings
 
 _ROCM_FOLDERS = ("/usr/local/lib", "/opt/rocm/lib")
@@ -58,6 +60,9 @@ def rpd_variables(database: Path, environ: Mapping[str, str]) -> dict[str, str]:
     """Tracers before May 2026 also need the tables to exist; their own package makes them."""
     if not database.exists() and importlib.util.find_spec("rocpd") is not None:
         _run([sys.executable, "-m", "rocpd.schema", "--create", str(database)], environ)
+    with suppress(OSError):  # or the tracer makes it, with the program's umask
+        create_private(database)
+    make_private(database)
     return {"RPDT_FILENAME": str(database), "RPDT_AUTOSTART": "0"}
 
 

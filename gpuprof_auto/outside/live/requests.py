@@ -1,14 +1,14 @@
 """Arming and ending captures in a live run."""
 
-import fcntl
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside import progress
+from gpuprof_auto.outside.files import locked
 from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
 from gpuprof_auto.outside.finish.manifest import read_manifest
 from gpuprof_auto.outside.words import as_ranges
@@ -43,7 +43,7 @@ def live_workers(run: RunDirectory) -> list[ProcessLog]:
 def arm(run: RunDirectory, settings: Settings, variables: dict[str, str]) -> Request:
     """A group starts at one step, far enough ahead for all to hear. If one hears too late, try again."""
     live_workers(run)
-    with _only_requester(run):
+    with locked(run.request_lock):
         workers = _chosen_workers(run, settings)
         for attempt in count(1):
             request_id = _new_id(run, settings.profile_id or timestamp())
@@ -160,11 +160,3 @@ def _worker(log: ProcessLog) -> WorkerReady:
     worker = log.last(WorkerReady)
     assert worker is not None
     return worker
-
-
-@contextmanager
-def _only_requester(run: RunDirectory) -> Iterator[None]:
-    with run.request_lock.open("w") as file:
-        with suppress(OSError):  # some cluster file systems have no locks
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield

@@ -85,7 +85,7 @@ SENDERS = {
     "add('base', { href: url })": "base-uri",
 }
 REFUSAL_OF = """url => new Promise(resolve => {
-    const add = (tag, fields) => document.body.appendChild(Object.assign(document.createElement(tag), fields));
+    const add = (tag, own) => document.body.appendChild(Object.assign(document.createElement(tag), own));
     document.addEventListener("securitypolicyviolation", event => resolve(event.effectiveDirective));
     setTimeout(resolve, 30000);
     SENDER;
