@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -70,3 +71,35 @@ def locked(path: Path) -> Iterator[None]:
         with suppress(OSError):
             fcntl.flock(stack.enter_context(open_private(path)), fcntl.LOCK_EX)
         yield
+
+
+def lock_for_life(path: Path) -> None:
+    """A record lock: no fork inherits it, and it ends however this process does."""
+    with suppress(OSError):
+        create_private(path)
+        fcntl.lockf(os.open(path, os.O_WRONLY), fcntl.LOCK_EX)
+
+
+def read_file(path: Path) -> bytes:
+    """Raises InputError. A named pipe in the file's place would never end."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise InputError(f"cannot read {path}: it is not a file")
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def lines_of(path: Path) -> list[bytes]:
+    """A file that does not exist has no lines. Raises InputError."""
+    return read_file(path).splitlines() if os.path.lexists(path) else []
+
+
+@contextmanager
+def noting_failure(path: Path, problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        problems.append(str(error))
+    except OSError as error:
+        problems.append(f"cannot read {path}: {error.strerror}")

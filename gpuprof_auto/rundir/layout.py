@@ -12,6 +12,8 @@ from pathlib import Path
 
 FORMAT_VERSION = 2
 _STEP_LOG = "steps.ring"
+_PROCESS_FOLDER = re.compile(r"[0-9a-f]+-.*-[0-9]{1,9}")
+_DATED_RUN = re.compile(r"([0-9]{8}-[0-9]{6})(?:-([0-9]{1,9}))?")
 _EXIT_MARKER = re.compile(r"exited\.(-?[0-9]{1,3})")
 
 
@@ -66,21 +68,18 @@ class ProcessFolder:
         return self.path.name.partition("-")[2].rpartition("-")[0]
 
     @property
+    def pid(self) -> int:
+        return int(self.path.name.rpartition("-")[2])
+
+    @property
     def local_pid(self) -> int | None:
         """None for a process of another host."""
-        return int(self.path.name.rpartition("-")[2]) if self.host == socket.gethostname() else None
+        return self.pid if self.host == socket.gethostname() else None
 
     def is_alive(self) -> bool:
         """Ask from another process."""
-        try:
-            with self.life_lock.open("rb") as file:
-                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except FileNotFoundError:
-            return False
-        except OSError as error:
-            is_held = error.errno in (errno.EAGAIN, errno.EACCES)
-            return is_held or Path(f"/proc/{self.local_pid}").exists()  # some file systems have no locks
-        return False
+        is_locked = _is_locked(self.life_lock)
+        return Path(f"/proc/{self.local_pid}").exists() if is_locked is None else is_locked
 
     def piece(self, number: int) -> Piece:
         return Piece(self.path / f"piece-{number}")
@@ -93,6 +92,11 @@ class RunDirectory:
     @property
     def manifest(self) -> Path:
         return self.path / "run.json"
+
+    @property
+    def earlier_manifest(self) -> Path:
+        """As it was before a damaged run was first finished."""
+        return self.path / "run.json.old"
 
     @property
     def processes(self) -> Path:
@@ -149,12 +153,20 @@ class RunDirectory:
     def finish_lock(self) -> Path:
         return self.processes / "finish.lock"
 
+    @property
+    def launcher_lock(self) -> Path:
+        return self.processes / "launcher.lock"
+
+    def has_launcher(self) -> bool:
+        """Ask from another process."""
+        return bool(_is_locked(self.launcher_lock))
+
     def exit_marker(self, status: int) -> Path:
         """The status is in the name, since a full disk still takes an empty file."""
         return self.processes / f"exited.{status}"
 
     def marked_exit_status(self) -> int | None:
-        markers = (_EXIT_MARKER.fullmatch(path.name) for path in self.processes.glob("exited.*"))
+        markers = (_EXIT_MARKER.fullmatch(path.name) for path in _entries(self.processes))
         return next((int(marker[1]) for marker in markers if marker), None)
 
     def warning_marker(self, digest: str) -> Path:
@@ -175,8 +187,25 @@ class RunDirectory:
         return ProcessFolder(path)
 
     def process_folders(self) -> list[ProcessFolder]:
-        """Oldest first."""
-        return [ProcessFolder(journal.parent) for journal in sorted(self.processes.glob("*/journal.jsonl"))]
+        """Oldest first. Without copies, whose names are of another form or add to the original's."""
+        folders: list[ProcessFolder] = []
+        for folder in map(ProcessFolder, _entries(self.processes)):
+            is_copy = folders and re.match(rf"{re.escape(folders[-1].path.name)}\D", folder.path.name)
+            if (
+                _PROCESS_FOLDER.fullmatch(folder.path.name)
+                and not is_copy
+                and os.path.lexists(folder.journal)
+            ):
+                folders.append(folder)
+        return folders
+
+    def newer_runs(self) -> list["RunDirectory"]:
+        """Those that were given this folder when it already held a run, oldest first."""
+        if not self.exists():
+            return []
+        dated = filter(None, (_DATED_RUN.fullmatch(path.name) for path in _entries(self.path)))
+        in_order = sorted(dated, key=lambda name: (name[1], int(name[2] or 1)))
+        return [run for name in in_order if (run := RunDirectory(self.path / name[0])).exists()]
 
     def size_bytes(self) -> int:
         """Without the step logs, whose size is fixed."""
@@ -218,3 +247,25 @@ def create_dated_run(parent: Path) -> RunDirectory:
             path = parent / f"{timestamp()}-{attempt}"
         else:
             return RunDirectory(path)
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError:
+        return []
+
+
+def _is_locked(path: Path) -> bool | None:
+    """None on a file system that has no locks."""
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    try:
+        fcntl.lockf(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return True if error.errno in (errno.EAGAIN, errno.EACCES) else None
+    finally:
+        os.close(fd)
+    return False

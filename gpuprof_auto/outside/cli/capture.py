@@ -8,7 +8,7 @@ import click
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.cli.common import Command, long_work, options_for, say, variables_of
-from gpuprof_auto.rundir.layout import RunDirectory
+from gpuprof_auto.outside.cli.runs import follow_live_run
 from gpuprof_auto.settings.options import LIVE_OPTIONS, load_settings, parse_setting
 from gpuprof_auto.settings.windows import parse_windows
 
@@ -34,9 +34,9 @@ def capture(run: Path, windows: str, timeout: float | None, **flags: Any) -> Non
     from gpuprof_auto.outside.finish.summary import describe_request
     from gpuprof_auto.outside.live import requests
 
-    directory = RunDirectory(run.absolute())
     if not parse_setting("WINDOWS", windows, parse_windows):
         raise InputError("WINDOWS is empty: expected such as decode:5")
+    directory = follow_live_run(run)
     variables = variables_of(flags) | {"GPUPROF_CAPTURE": windows}
     inherited = read_manifest(directory).settings | {"GPUPROF_PROBES": "", "GPUPROF_PROFILE_ID": ""}
     settings = load_settings(inherited | variables)

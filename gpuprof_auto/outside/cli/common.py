@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ from gpuprof_auto.settings.options import OPTIONS, Option, parse_setting
 
 _Callback = TypeVar("_Callback", bound=Callable[..., Any])
 
+UNFORESEEN = "the input is damaged in a way that gpuprof does not know, or gpuprof has a fault"
 HELP_FLAGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 JSON_FLAG = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 ANY_PATH = click.Path(path_type=Path, readable=False)  # our own messages say more
@@ -36,6 +38,12 @@ class Command(click.Command):
             say(f"error: {error}")
         except OSError as error:
             say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        except Exception as error:
+            if sys.flags.dev_mode or isinstance(
+                error, click.ClickException | click.Abort | click.exceptions.Exit
+            ):
+                raise
+            say(f"error: {UNFORESEEN} ({type(error).__name__}: {error}); PYTHONDEVMODE=1 shows where")
         raise SystemExit(2)
 
 

@@ -7,6 +7,7 @@ import click
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.cli.common import ANY_PATH, JSON_FLAG, Command, long_work, print_json, show, warn_of
+from gpuprof_auto.outside.cli.runs import name_newer_runs
 
 _MOST_ROWS = 10
 
@@ -27,6 +28,7 @@ def diff(old: Path, new: Path, fail_above: str | None, as_json: bool) -> None:
     Each is a run directory, a folder of traces, or a trace. It exits with 3 if their loads do not overlap.
     """
     limit = None if fail_above is None else _parse_share(fail_above)
+    name_newer_runs([old, new])
     with long_work():
         from gpuprof_auto.outside.diff.compare import compare
         from gpuprof_auto.outside.diff.text import diff_text

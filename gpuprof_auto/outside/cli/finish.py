@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from gpuprof_auto.outside.cli.common import Command
+from gpuprof_auto.outside.cli.runs import name_newer_runs
 from gpuprof_auto.rundir.layout import RunDirectory
 
 
@@ -20,4 +21,5 @@ def finish(run: Path) -> None:
     """
     from gpuprof_auto.outside.cli.ending import end_run
 
+    name_newer_runs([run])
     end_run(RunDirectory(run.absolute()))

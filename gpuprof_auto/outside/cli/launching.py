@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from gpuprof_auto.outside.cli.common import keep_libraries_light, say
 from gpuprof_auto.outside.cli.ending import end_run
-from gpuprof_auto.outside.files import create_private
+from gpuprof_auto.outside.files import create_private, lock_for_life
 from gpuprof_auto.outside.finish.meanwhile import publishing_meanwhile
 from gpuprof_auto.outside.launch.afterwards import work_afterwards
 from gpuprof_auto.outside.launch.child import Child, exit_like
@@ -58,6 +58,7 @@ def _start_profiled(
     elif settings.nsys:
         say("already under nsys: NVTX is on, torch's profiler is off, and windows call cudaProfilerStart")
     run, variables = prepare_run(settings, environ, command)
+    lock_for_life(run.launcher_lock)
     tell_outer_run(os.environ, run)
     if settings.windows:
         say(f"writing to {run.path}; capturing {','.join(map(str, settings.windows))}")

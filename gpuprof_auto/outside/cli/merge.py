@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from gpuprof_auto.outside.cli.common import ANY_PATH, PATHS, Command, long_work, say
+from gpuprof_auto.outside.cli.runs import name_newer_runs
 from gpuprof_auto.outside.words import counted
 
 
@@ -20,6 +21,7 @@ def merge(paths: tuple[Path, ...], output: Path) -> None:
     A PATH is a run directory, a folder of traces or one trace, from gpuprof, SGLang, vLLM or torch.
     Give one folder per node.
     """
+    name_newer_runs(paths)
     with long_work():
         from gpuprof_auto.outside.merge.merge import merge
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from gpuprof_auto.outside.cli.common import JSON_FLAG, PATHS, Command, long_work, print_json, show, warn_of
+from gpuprof_auto.outside.cli.runs import name_newer_runs
 
 _EXIT_STATUS = {"healthy": 0, "slow_rank": 1, "not_enough_evidence": 3}
 _MOST_ROWS = 16
@@ -23,6 +24,7 @@ def ranks(paths: tuple[Path, ...], as_json: bool) -> None:
     A PATH is a run directory, a folder of traces, or a torch, RPD or Nsight file. It exits with 1 if a rank
     is slow, and with 3 if there is not enough evidence.
     """
+    name_newer_runs(paths)
     with long_work():
         from gpuprof_auto.outside.evidence.sources import Sources
         from gpuprof_auto.outside.ranks.jury import judge_ranks

@@ -15,6 +15,7 @@ from gpuprof_auto.outside.cli.common import (
     show,
     warn_of,
 )
+from gpuprof_auto.outside.cli.runs import name_newer_runs
 from gpuprof_auto.outside.files import check_output
 
 _MOST_ROWS = 12
@@ -34,6 +35,7 @@ def report(paths: tuple[Path, ...], as_json: bool, html: Path | None) -> None:
     A PATH is a run directory, a folder of traces, or a torch, RPD or Nsight file. It exits with 3 if there is
     nothing to report on.
     """
+    name_newer_runs(paths)
     with long_work():
         from gpuprof_auto.outside.evidence.sources import Sources
         from gpuprof_auto.outside.report.build import build_report

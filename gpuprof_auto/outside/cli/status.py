@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from gpuprof_auto.outside.cli.common import Command, long_work, printable
-from gpuprof_auto.rundir.layout import RunDirectory
+from gpuprof_auto.outside.cli.common import Command, long_work, printable, warn_of
+from gpuprof_auto.outside.cli.runs import follow_live_run
 
 if TYPE_CHECKING:
     from gpuprof_auto.outside.live.status import RankStatus
@@ -39,8 +39,13 @@ def status(run: Path, watch: bool, as_json: bool) -> None:
     with long_work(), suppress(KeyboardInterrupt):
         from gpuprof_auto.outside.live.status import read_status
 
+        directory = follow_live_run(run)
+        problems: list[str] = []
         while True:
-            ranks = read_status(RunDirectory(run.absolute()))
+            is_marked_ended = directory.marked_exit_status() is not None
+            known, problems = problems, []
+            ranks = read_status(directory, problems)
+            warn_of(problem for problem in problems if problem not in known)
             if as_json:
                 click.echo(
                     json.dumps({"schema": 1, "ranks": list(map(asdict, ranks))}, indent=None if watch else 2)
@@ -49,7 +54,7 @@ def status(run: Path, watch: bool, as_json: bool) -> None:
                 if watch and sys.stdout.isatty():
                     click.clear()
                 click.echo(printable("\n".join(_describe(ranks))))
-            if not watch or (ranks and not any(rank.alive for rank in ranks)):
+            if not watch or ((ranks or is_marked_ended) and not any(rank.alive for rank in ranks)):
                 return
             time.sleep(1)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from gpuprof_auto.outside.cli.common import Command, long_work, say
-from gpuprof_auto.rundir.layout import RunDirectory
+from gpuprof_auto.outside.cli.runs import follow_live_run
 
 
 @click.command(cls=Command)
@@ -19,7 +19,7 @@ def stop(run: Path) -> None:
     from gpuprof_auto.outside.finish.finish import finish_run
     from gpuprof_auto.outside.live import requests
 
-    directory = RunDirectory(run.absolute())
+    directory = follow_live_run(run)
     with long_work():
         had_windows, still_have = requests.stop(directory)
         if not had_windows:

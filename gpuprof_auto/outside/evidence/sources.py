@@ -13,6 +13,8 @@ from gpuprof_auto.outside.evidence.logged import read_logged
 from gpuprof_auto.outside.evidence.members import Member, Roster
 from gpuprof_auto.outside.evidence.processes import Process, split_by_process
 from gpuprof_auto.outside.evidence.traced import read_traced
+from gpuprof_auto.outside.files import noting_failure
+from gpuprof_auto.outside.finish.damage import find_damage
 from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
 from gpuprof_auto.outside.finish.manifest import Manifest, read_manifest
 from gpuprof_auto.outside.readers.discovery import find_traces, traces_in
@@ -79,11 +81,10 @@ class Sources:
                 yield logged
 
     def step_log_of(self, process: ProcessLog) -> StepLog | None:
-        try:
-            return read_step_log(process.folder.step_log) if process.folder.step_log.exists() else None
-        except InputError as error:
-            self.problems.append(str(error))
-            return None
+        with noting_failure(process.folder.step_log, self.problems):
+            if process.has_step_log():
+                return read_step_log(process.folder.step_log)
+        return None
 
     def traces(self) -> Iterator[tuple[TraceFile, list[Traced]]]:
         for file, run in self._files.items():
@@ -96,7 +97,8 @@ class Sources:
 
     def _read_run(self, directory: RunDirectory) -> Run:
         run = Run(directory, read_manifest(directory), [], [])
-        for process in read_journals(directory):
+        self.problems += find_damage(directory, logs := read_journals(directory))
+        for process in logs:
             if ready := process.last(WorkerReady):
                 is_repeat = ready.rank.world_size == 1 and bool(run.workers)  # a server of its own
                 place = process.folder.path if is_repeat else directory.path
@@ -121,7 +123,7 @@ class Sources:
 
 
 def _is_run(path: Path) -> bool:
-    return RunDirectory(path).processes.is_dir()
+    return RunDirectory(path).exists()
 
 
 def _runs_or_itself(path: Path) -> list[Path]:

@@ -1,12 +1,15 @@
 """The work after a run, which can be repeated, and begun while the run goes on."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
-from gpuprof_auto.outside.files import locked
+from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.files import create_private, locked, read_file
+from gpuprof_auto.outside.finish.damage import find_damage
 from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
 from gpuprof_auto.outside.finish.manifest import (
     CaptureOutcome,
@@ -25,7 +28,6 @@ from gpuprof_auto.outside.finish.preflight import read_preflight
 from gpuprof_auto.outside.finish.publish import Publisher
 from gpuprof_auto.rundir import records
 from gpuprof_auto.rundir.layout import RunDirectory
-from gpuprof_auto.rundir.tally import read_tally
 
 
 def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = True) -> Manifest:
@@ -37,22 +39,26 @@ def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = 
 
 
 def finish_locked_run(run: RunDirectory, exit_status: int | None = None, ended: bool = True) -> Manifest:
-    start = _with_exit_status(run, read_manifest(run), exit_status)
     logs = read_journals(run)
+    damage = [records.Warned("damaged-run", problem) for problem in find_damage(run, logs)]
+    if damage:
+        _keep_manifest(run)
+    start = _with_exit_status(run, read_manifest(run), exit_status)
     published = Publisher(run).publish(logs, ended)
     workers = sorted(_workers(logs), key=lambda worker: worker.rank)
     captures = [outcome for log in logs for outcome in capture_outcomes(log, published, ended)]
     if ended and not captures:
         captures = _unarmed_windows(start, workers)
     merges = merge_captures(run, start.recorded_settings(), logs, captures, start.merges, ended)
-    warnings = [warning for log in logs for warning in log.every(records.Warned)]
+    warnings = [warning for log in logs for warning in log.every(records.Warned)] + damage
     overwritten = start.overwritten
-    if ended and (with_steps := [log for log in logs if log.folder.step_log.exists()]):
+    if ended and (with_steps := [log for log in logs if log.has_step_log()]):
         from gpuprof_auto.outside.finish.timeline import write_timeline  # loads Arrow
 
         with _as_warning(run.timeline, warnings):
             unreadable, overwritten = write_timeline(run, with_steps)
             warnings += unreadable
+    nsys_reports = collect_nsys_reports(run, warnings) if ended else start.nsys_reports
     started = (process for log in logs for process in log.every(records.ProcessStarted))
     manifest = msgspec.structs.replace(
         start,
@@ -65,7 +71,7 @@ def finish_locked_run(run: RunDirectory, exit_status: int | None = None, ended: 
         timeline=run.timeline.name if run.timeline.exists() else None,
         overwritten=overwritten,
         why_not_native=next(filter(None, (p.why_not_native for p in started)), None),
-        nsys_reports=collect_nsys_reports(run) if ended else start.nsys_reports,
+        nsys_reports=nsys_reports,
         phases=[phase for log in logs for phase in read_phases(log)],
         preflight=read_preflight(logs, start.recorded_settings().preflight_threshold),
         warnings=list(dict.fromkeys(warnings)),
@@ -73,6 +79,14 @@ def finish_locked_run(run: RunDirectory, exit_status: int | None = None, ended: 
     with _as_warning(run.manifest, manifest.warnings):
         write_manifest(run, manifest)
     return manifest
+
+
+def _keep_manifest(run: RunDirectory) -> None:
+    """It may hold what cannot be rebuilt. An earlier copy holds more, and stays."""
+    with suppress(InputError, OSError):
+        content = read_file(run.manifest)
+        create_private(run.earlier_manifest)
+        run.earlier_manifest.write_bytes(content)
 
 
 def _with_exit_status(run: RunDirectory, manifest: Manifest, exit_status: int | None) -> Manifest:
@@ -91,7 +105,8 @@ def _as_warning(path: Path, warnings: list[records.Warned]) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        message = f"cannot write {path.name} ({error.strerror}): make room, then run gpuprof finish"
+        remedy = "make room" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "mend that"
+        message = f"cannot write {path.name} ({error.strerror}): {remedy}, then run gpuprof finish"
         warnings.append(records.Warned("cannot-write", message))
 
 
@@ -99,7 +114,7 @@ def _workers(logs: list[ProcessLog]) -> Iterator[Worker]:
     for log in logs:
         ready, process = log.last(records.WorkerReady), log.last(records.ProcessStarted)
         if ready and process:
-            totals = read_tally(log.folder.tally)
+            totals = log.totals()
             yield Worker(
                 rank=ready.rank.number,
                 label=ready.rank.label,

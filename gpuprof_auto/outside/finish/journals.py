@@ -1,16 +1,20 @@
 """Reading back what each process said about itself."""
 
+import os
 import typing
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-import msgspec
-
+from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.files import read_file
+from gpuprof_auto.outside.finish.decoding import decode_record
+from gpuprof_auto.outside.words import counted
 from gpuprof_auto.rundir import records
 from gpuprof_auto.rundir.layout import ProcessFolder, RunDirectory
+from gpuprof_auto.rundir.tally import StageTotals, read_tally
 from gpuprof_auto.settings.windows import Window, parse_windows
 
-_RECORD_TYPES = {kind.__name__: kind for kind in typing.get_args(records.Record)}
 _Kind = typing.TypeVar("_Kind")
 
 
@@ -39,6 +43,17 @@ class WindowLog:
 class ProcessLog:
     folder: ProcessFolder
     entries: list[records.Record]
+    damage: list[str] = field(default_factory=list)
+
+    def totals(self) -> dict[str, StageTotals]:
+        """As they are now."""
+        with suppress(InputError, OSError):
+            if self.folder.tally.is_file():
+                return read_tally(self.folder.tally)
+        return {}
+
+    def has_step_log(self) -> bool:
+        return os.path.isfile(self.folder.step_log)  # noqa: PTH113 - Path.is_file raises if it may not look
 
     def every(self, kind: type[_Kind]) -> list[_Kind]:
         return [entry for entry in self.entries if isinstance(entry, kind)]
@@ -81,15 +96,20 @@ class ProcessLog:
 
 
 def read_journals(run: RunDirectory) -> list[ProcessLog]:
-    return [ProcessLog(folder, _read_entries(folder)) for folder in run.process_folders()]
+    return [_read_journal(folder) for folder in run.process_folders()]
 
 
-def _read_entries(folder: ProcessFolder) -> list[records.Record]:
-    entries = []
-    for line in folder.journal.read_bytes().splitlines():
-        try:
-            fields = msgspec.json.decode(line, type=dict[str, typing.Any])
-            entries.append(msgspec.convert(fields, _RECORD_TYPES[fields["record"]]))
-        except (msgspec.DecodeError, KeyError):  # cut short by a kill or a full disk, or still being written
-            continue
-    return entries
+def _read_journal(folder: ProcessFolder) -> ProcessLog:
+    try:
+        *lines, last = read_file(folder.journal).split(b"\n")
+    except InputError as error:
+        return ProcessLog(folder, [], [str(error)])
+    found = [decode_record(line) for line in lines if line.strip()]
+    damage = []
+    if bad_lines := found.count(None):
+        damage.append(f"{folder.journal} is damaged: skipped {counted(bad_lines, 'line')} of {len(found)}")
+    # The last line may be cut short by a kill or a full disk, or still being written.
+    log = ProcessLog(folder, list(filter(None, [*found, decode_record(last)])), damage)
+    if not log.last(records.ProcessStarted) and os.path.lexists(folder.step_log):
+        damage.append(f"{folder.journal} has lost its beginning, so that process may be left out")
+    return log

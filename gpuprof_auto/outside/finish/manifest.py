@@ -4,12 +4,13 @@ import os
 from contextlib import suppress
 from datetime import datetime
 from importlib.metadata import version
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 from gpuprof_auto.errors import InputError
-from gpuprof_auto.outside.files import appear_by_rename, create_private
+from gpuprof_auto.outside.files import appear_by_rename, create_private, read_file
+from gpuprof_auto.outside.finish.decoding import UNDECODABLE, has_sound_numbers
 from gpuprof_auto.preflight.compare import Preflight
 from gpuprof_auto.rundir.layout import FORMAT_VERSION, RunDirectory
 from gpuprof_auto.rundir.records import Details, StepRecord, Warned
@@ -142,17 +143,33 @@ def claim_directory(run: RunDirectory, manifest: Manifest) -> bool:
 
 
 def read_manifest(run: RunDirectory) -> Manifest:
-    if not run.manifest.is_file():
-        if run.processes.is_dir():  # the variables were set by hand
-            return Manifest()
+    return salvage_manifest(run)[0]
+
+
+def salvage_manifest(run: RunDirectory) -> tuple[Manifest, str | None]:
+    """With the keys that can be read, and what is wrong with the others. Refuses a folder that is no run."""
+    if not os.path.lexists(run.manifest):
+        if run.exists():  # the variables were set by hand
+            return Manifest(), None
+        if os.path.lexists(run.path) and not os.access(run.path, os.R_OK):
+            raise InputError(f"cannot read {run.path}: only its owner can read a run")
         raise InputError(f"{run.path} is not a run directory: give the folder that holds run.json")
     try:
-        content = run.manifest.read_bytes()
-        if (found := msgspec.json.decode(content, type=_Version).format_version) > FORMAT_VERSION:
-            raise InputError(f"{run.manifest} has format version {found}: upgrade gpuprof-auto to read it")
-        return msgspec.json.decode(content, type=Manifest)
-    except msgspec.DecodeError as error:
-        raise InputError(f"{run.manifest} is damaged ({error}): move it away to have it rebuilt") from None
+        keys = msgspec.json.decode(read_file(run.manifest), type=dict[str, Any])
+    except UNDECODABLE as error:
+        problem = str(error) if isinstance(error, InputError) else f"{run.manifest} is damaged ({error})"
+        if not run.exists():
+            raise InputError(f"{problem}, and there is no {run.processes.name}/ to rebuild it from") from None
+        return Manifest(), f"{problem}, so the command and settings are unknown"
+    if isinstance(found := keys.get("format_version"), int) and found > FORMAT_VERSION:
+        raise InputError(f"{run.manifest} has format version {found}: upgrade gpuprof-auto to read it")
+    if found is None and not run.exists():
+        raise InputError(f"{run.path} is not a run directory: its run.json is another program's")
+    sound = {key: value for key, value in keys.items() if _is_sound(key, value)}
+    lost = ", ".join(key for key in keys if key not in sound)
+    return msgspec.convert(
+        sound, Manifest
+    ), f"{run.manifest} is damaged: skipped its {lost}" if lost else None
 
 
 def write_manifest(run: RunDirectory, manifest: Manifest) -> None:
@@ -160,8 +177,12 @@ def write_manifest(run: RunDirectory, manifest: Manifest) -> None:
         temporary.write_bytes(_encode(manifest))
 
 
-class _Version(msgspec.Struct):
-    format_version: int
+def _is_sound(key: str, value: Any) -> bool:
+    try:
+        msgspec.convert({key: value}, Manifest).recorded_settings()
+        return has_sound_numbers(value)
+    except UNDECODABLE:
+        return False
 
 
 def _encode(manifest: Manifest) -> bytes:

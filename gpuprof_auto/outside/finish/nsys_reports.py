@@ -1,11 +1,13 @@
 """The files that nsys left in the run directory."""
 
+import os
 import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
 
 from gpuprof_auto.outside.files import make_private
 from gpuprof_auto.rundir.layout import RunDirectory
+from gpuprof_auto.rundir.records import Warned
 
 # Where an export keeps each process's environment and arguments, which may hold keys. Lists are split by NUL.
 _SCRUB = (
@@ -15,15 +17,19 @@ _SCRUB = (
 )
 
 
-def collect_nsys_reports(run: RunDirectory) -> list[str]:
+def collect_nsys_reports(run: RunDirectory, warnings: list[Warned]) -> list[str]:
     found = (
         file for suffix in ("nsys-rep", "sqlite") for file in run.path.glob(f"{run.nsys_stem.name}.*{suffix}")
     )
-    files = sorted(found, key=lambda file: (len(file.stem), file.name))
+    files = sorted(filter(os.path.isfile, found), key=lambda file: (len(file.stem), file.name))
     for file in files:
         make_private(file)
         if file.suffix == ".sqlite":
-            _scrub(file)
+            try:
+                _scrub(file)
+            except sqlite3.DatabaseError as error:
+                message = f"{file.name} may still hold the program's arguments and environment ({error})"
+                warnings.append(Warned("cannot-write", message))
     return [file.name for file in files]
 
 

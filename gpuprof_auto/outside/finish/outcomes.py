@@ -8,7 +8,7 @@ from gpuprof_auto.outside.finish.journals import CaptureLog, ProcessLog, WindowL
 from gpuprof_auto.outside.finish.manifest import CaptureOutcome
 from gpuprof_auto.outside.finish.publish import Published
 from gpuprof_auto.rundir.records import Warned, WorkerReady
-from gpuprof_auto.rundir.tally import StageTotals, read_tally
+from gpuprof_auto.rundir.tally import StageTotals
 from gpuprof_auto.settings.windows import Window
 
 
@@ -69,13 +69,13 @@ def _why_no_more(log: ProcessLog, armed: WindowLog) -> str:
     window = armed.window
     if armed.closed_because:
         return armed.closed_because
-    if unmet := unmet_condition(window, read_tally(log.folder.tally)):
+    if unmet := unmet_condition(window, log.totals()):
         return unmet
     if any(warning.name == "other-profiler" for warning in log.every(Warned)):
         return "another torch profiler was running"
     if window.slower and all(capture.ended for capture in armed.captures):
         return f"no {'further ' * bool(armed.captures)}step took {window.slower} times its expected time"
-    return _ran_out(window, read_tally(log.folder.tally))
+    return _ran_out(window, log.totals())
 
 
 def unmet_condition(window: Window, totals: Mapping[str, StageTotals]) -> str | None:

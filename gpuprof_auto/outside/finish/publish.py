@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from gpuprof_auto.errors import InputError
-from gpuprof_auto.outside.files import make_private, open_private
+from gpuprof_auto.outside.files import lines_of, make_private, open_private
 from gpuprof_auto.outside.finish.ascend import ascend_trace
+from gpuprof_auto.outside.finish.decoding import UNDECODABLE
 from gpuprof_auto.outside.finish.journals import CaptureLog, ProcessLog
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.names import snapshot_name, trace_name
@@ -148,8 +149,8 @@ class Publisher:
 
     def _read_published(self) -> list[Published]:
         entries = []
-        for line in self._run.published.read_bytes().splitlines() if self._run.published.exists() else ():
-            with suppress(msgspec.DecodeError):  # cut short, so its pieces are still there
+        for line in lines_of(self._run.published):
+            with suppress(*UNDECODABLE):  # cut short, so its pieces are still there
                 entries.append(msgspec.json.decode(line, type=Published))
         return entries
 

@@ -8,14 +8,13 @@ from itertools import count
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside import progress
-from gpuprof_auto.outside.files import locked
+from gpuprof_auto.outside.files import lines_of, locked
 from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
 from gpuprof_auto.outside.finish.manifest import read_manifest
 from gpuprof_auto.outside.words import as_ranges
 from gpuprof_auto.rundir import control
 from gpuprof_auto.rundir.layout import RunDirectory, timestamp
 from gpuprof_auto.rundir.records import RequestDeclined, WindowsArmed, WorkerReady
-from gpuprof_auto.rundir.tally import read_tally
 from gpuprof_auto.settings.options import Settings
 
 _ANSWER_S = 5
@@ -114,9 +113,7 @@ def _start_steps(workers: list[ProcessLog], notice_s: float) -> dict[str, int]:
         groups.setdefault(control.group_of(_worker(log).rank, log.folder.path.name), []).append(log)
 
     def latest_steps() -> list[int]:
-        return [
-            max(sum(t.steps for t in read_tally(m.folder.tally).values()) for m in g) for g in groups.values()
-        ]
+        return [max(sum(t.steps for t in m.totals().values()) for m in g) for g in groups.values()]
 
     earlier = latest_steps()
     time.sleep(notice_s * any(len(members) > 1 for members in groups.values()))
@@ -150,7 +147,7 @@ def _answers(
 def _new_id(run: RunDirectory, wanted: str) -> str:
     """The same on all ranks, and unlike any in the run."""
     taken = {read_manifest(run).settings.get("GPUPROF_PROFILE_ID")}
-    for line in run.control.read_bytes().splitlines() if run.control.exists() else ():
+    for line in lines_of(run.control):
         with suppress(ValueError):
             taken.add(control.parse(line).id)
     return next(name for n in count(1) if (name := wanted[:58] + f"+{n}" * (n > 1)) not in taken)

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.files import noting_failure
 from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
 from gpuprof_auto.outside.finish.manifest import read_manifest
 from gpuprof_auto.outside.steps.reader import read_step_log
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.records import ProcessStarted, WorkerReady
-from gpuprof_auto.rundir.tally import read_heartbeat_ns, read_tally
+from gpuprof_auto.rundir.tally import read_heartbeat_ns
 from gpuprof_auto.settings.windows import STAGES
 
 _RECENT_NS = 10 * 10**9
@@ -46,24 +46,30 @@ class RankStatus:
     open_spans: list[OpenSpan] = field(default_factory=list)  # outermost first
 
 
-def read_status(run: RunDirectory) -> list[RankStatus]:
+def read_status(run: RunDirectory, problems: list[str] | None = None) -> list[RankStatus]:
+    """Adds to `problems` the files that cannot be read."""
     read_manifest(run)
-    found = (rank_status(log) for log in read_journals(run))
+    found = (rank_status(log, [] if problems is None else problems) for log in read_journals(run))
     return sorted(filter(None, found), key=lambda status: (status.rank, not status.alive))
 
 
-def rank_status(log: ProcessLog) -> RankStatus | None:
+def rank_status(log: ProcessLog, problems: list[str]) -> RankStatus | None:
     worker, process, folder = log.last(WorkerReady), log.last(ProcessStarted), log.folder
     if worker is None or process is None:
         return None
-    alive, silent_s = folder.is_alive(), (time.time_ns() - read_heartbeat_ns(folder.tally)) / 1e9
-    step = sum(totals.steps for totals in read_tally(folder.tally).values())
+    alive = folder.is_alive()
+    step = sum(totals.steps for totals in log.totals().values())
     armed = [str(window.window) for window in log.open_windows()] if alive else []
     status = RankStatus(
         worker.rank.number, worker.rank.label, process.host, process.pid, alive, "running", step, armed
     )
-    with suppress(OSError, InputError):
-        _add_recent_steps(status, folder.step_log, is_local=folder.local_pid is not None)
+    silent_s = 0.0
+    with noting_failure(folder.tally, problems):
+        if folder.tally.is_file():
+            silent_s = (time.time_ns() - read_heartbeat_ns(folder.tally)) / 1e9
+    with noting_failure(folder.step_log, problems):
+        if log.has_step_log():
+            _add_recent_steps(status, folder.step_log, is_local=folder.local_pid is not None)
     if not alive:
         status.state = "ended"
     elif folder.local_pid and _is_stopped(folder.local_pid):

@@ -7,6 +7,7 @@ from pathlib import Path
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.readers.formats import is_merged, looks_like_trace
 from gpuprof_auto.rundir.layout import RunDirectory
+from gpuprof_auto.rundir.names import TRACE_SUFFIX
 
 # A file with such a name is taken even if it looks wrong, so that its damage is reported.
 _TRACE_NAME = re.compile(r"\.(trace\.json|rpd)(\.gz)?$|\.nsys-rep$")
@@ -45,6 +46,9 @@ def _is_in_other_files(file: Path) -> bool:
         return file.with_suffix(".sqlite").exists()
     if file == run.rpd_database:
         return run.published.exists()
+    stem, suffix, more = file.name.partition(TRACE_SUFFIX)
+    if more and file.with_name(stem + suffix).is_file():  # a backup
+        return True
     is_sglangs_merge = file.name.startswith("merged-") and "-TP-" not in file.name
     return file.name.startswith(".") or file == run.timeline or is_sglangs_merge or is_merged(file)
 

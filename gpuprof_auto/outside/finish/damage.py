@@ -1,0 +1,46 @@
+"""What is wrong with a run directory. The readers give the rest, and this says what they left out."""
+
+import os
+from collections.abc import Iterator
+
+from gpuprof_auto.outside.finish.journals import ProcessLog
+from gpuprof_auto.outside.finish.manifest import Manifest, salvage_manifest
+from gpuprof_auto.rundir.layout import ProcessFolder, RunDirectory
+from gpuprof_auto.rundir.records import Warned
+
+
+def find_damage(run: RunDirectory, logs: list[ProcessLog]) -> list[str]:
+    """The readers of step logs and traces speak for themselves."""
+    manifest, of_manifest = salvage_manifest(run)
+    found = [of_manifest, *_of_folders(run, logs), *(problem for log in logs for problem in log.damage)]
+    return [*filter(None, found), *_of_workers(run, manifest, logs)]
+
+
+def _of_workers(run: RunDirectory, manifest: Manifest, logs: list[ProcessLog]) -> Iterator[str]:
+    """The files that run.json shows to have existed."""
+    by_process = {(log.folder.host, log.folder.pid): log for log in logs}
+    for worker in manifest.ranks:
+        if (log := by_process.get((worker.host, worker.pid))) is None:
+            yield f"rank {worker.rank} has no journal left in {run.processes}, so its steps are left out"
+        elif worker.steps:
+            if not os.access(log.folder.tally, os.R_OK) or not log.folder.tally.is_file():
+                yield f"cannot read {log.folder.tally}, so the totals of rank {worker.rank} are unknown"
+            had_none = any(warning.name == "no-step-log" for warning in log.every(Warned))
+            if manifest.timeline and not had_none and not log.has_step_log():
+                yield f"{log.folder.step_log} is gone, and with it the steps of rank {worker.rank}"
+
+
+def _of_folders(run: RunDirectory, logs: list[ProcessLog]) -> Iterator[str]:
+    try:
+        others = sorted(set(run.processes.iterdir()) - {log.folder.path for log in logs})
+    except OSError as error:
+        yield f"cannot read {run.processes}: {error.strerror}"
+        return
+    current = run.process_folders()  # a process may have started since the logs were read
+    for folder in map(ProcessFolder, others):
+        if folder in current:
+            continue
+        if os.path.lexists(folder.journal):
+            yield f"{folder.path} is left out, as a copy: a process's own folder is named TIME-HOST-PID"
+        elif os.path.lexists(folder.step_log):
+            yield f"{folder.path} is left out: it has no {folder.journal.name}"
