@@ -37,7 +37,8 @@ class Command(click.Command):
         except InputError as error:
             say(f"error: {error}")
         except OSError as error:
-            say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+            name = error.filename2 or error.filename  # of a rename, the target
+            say(f"error: {name}: {error.strerror}" if name else f"error: {error}")
         except Exception as error:
             if sys.flags.dev_mode or isinstance(
                 error, click.ClickException | click.Abort | click.exceptions.Exit
