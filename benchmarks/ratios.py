@@ -10,22 +10,21 @@ class Ratio:
     ours: float
     peer: float | None
     unit: str
-    at_least_times_less: float | None = None
+    most_ratio: float | None = None
     below: float | None = None
 
     @property
     def is_met(self) -> bool:
-        if self.at_least_times_less and self.peer:
-            return self.ours * self.at_least_times_less <= self.peer
+        if self.most_ratio and self.peer:
+            return self.ours <= self.most_ratio * self.peer
         return self.below is None or self.ours < self.below
 
     def cells(self) -> list[str]:
         ours, peer = (
             "" if n is None else f"{n:,.{int(n < 100)}f} {self.unit}" for n in (self.ours, self.peer)
         )
-        times = self.peer / self.ours if self.peer else 0
-        ratio = f"1/{times:.1f}" if times >= 1 else f"{1 / times:.1f}" if times else ""
-        target = f"under {self.below:,g} {self.unit}" if self.below else f"1/{self.at_least_times_less:g}"
+        ratio = f"{self.ours / self.peer:.3g}" if self.peer else ""
+        target = f"under {self.below:,g} {self.unit}" if self.below else f"{self.most_ratio:.3g}"
         return [self.case, ours, peer, ratio, target + ", missed" * (not self.is_met)]
 
 

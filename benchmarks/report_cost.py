@@ -30,7 +30,7 @@ def on_traces(folder: Path, source: Path) -> Ratio:
     write_ranks(folder, source, 8, RANK_MEGABYTES)
     theirs = cost_of(ENVIRONMENTS / "hta/bin/python", "-c", LOAD_WITH_HTA, folder)
     ours = median_cost_of(BIN / "gpuprof", "report", folder)
-    return Ratio("Report on 8 ranks, 366 MB: CPU", ours.cpu_s, theirs.cpu_s, "s", at_least_times_less=8)
+    return Ratio("Report on 8 ranks, 366 MB: CPU", ours.cpu_s, theirs.cpu_s, "s", most_ratio=1 / 8)
 
 
 def seconds_for_a_page(folder: Path, steps: int) -> tuple[float, float]:

@@ -29,11 +29,12 @@ def main() -> None:
         tool = NvtxListener(Path(folder)).variables["NVTX_INJECTION64_PATH"]
         nvtx_on = {"SGLANG_ENABLE_NVTX_SCHEDULER": "1"}
         ratios = [
-            measure("Idle", "idle", 3),
-            measure("In the step log, against its idle", "idle", 1, GPUPROF_DIR=folder),
-            measure("Under torch.profiler", "profiler", 3),
-            measure("NVTX on, no tool attached", "idle", 5, **nvtx_on),
-            measure("NVTX on, a tool attached", "idle", 5, **nvtx_on, NVTX_INJECTION64_PATH=tool),
+            measure("Idle", "idle", 1 / 3),
+            measure("In the step log, against its idle", "idle", 0.4, GPUPROF_DIR=folder),
+            measure("The same with the twin", "idle", 1.4, GPUPROF_DIR=folder, GPUPROF_PURE_PYTHON="1"),
+            measure("Under torch.profiler", "profiler", 1 / 3),
+            measure("NVTX on, no tool attached", "idle", 1 / 5, **nvtx_on),
+            measure("NVTX on, a tool attached", "idle", 1 / 5, **nvtx_on, NVTX_INJECTION64_PATH=tool),
         ]
     sys.exit(not print_ratios("SGLang", ratios))
 

@@ -12,20 +12,33 @@ from tests.support.models import save_tiny_llama
 from tests.support.programs import BIN
 
 PROGRAMS = Path(__file__).with_name("programs")
+LARGE_BATCH = 256
 
 
-def added_to_a_step(folder: Path) -> list[Ratio]:
+def step_times_us(folder: Path, **variables: str) -> dict[str, float]:
+    folder.mkdir()
     model, result = save_tiny_llama(folder / "model"), folder / "cost.json"
     search_path = f"PYTHONPATH={PROGRAMS / 'step_timer'}:{sglang.environment('1.0.1')['PYTHONPATH']}"
     launcher = ["env", search_path, "gpuprof-run", "-o", "run"]
-    with sglang.serving("1.0.1", model, folder, launcher=launcher, STEP_COST=str(result)) as server:
+    flags = ["--max-total-tokens=16384", f"--max-running-requests={LARGE_BATCH}"]
+    with sglang.serving("1.0.1", model, folder, flags, launcher, STEP_COST=str(result), **variables) as server:
+        sampling = {"max_new_tokens": 30, "ignore_eos": True}
+        server.call("/generate", {"input_ids": [[5, 6, 7]] * LARGE_BATCH, "sampling_params": sampling})
         while not result.exists():
             server.generate([5, 6, 7], 200)
         server.stop()
-    us = {name: ns / 1000 for name, ns in json.loads(result.read_text()).items()}
+    return {name: ns / 1000 for name, ns in json.loads(result.read_text()).items()}
+
+
+def added_to_a_step(folder: Path) -> list[Ratio]:
+    us, twin = step_times_us(folder / "native"), step_times_us(folder / "twin", GPUPROF_PURE_PYTHON="1")
+    print(us, twin)
+    small, large = us["warm at 1"], us[f"warm at {LARGE_BATCH}"]
     return [
-        Ratio("A step's probes, in a tight loop", us["warm"], us["step"], "us", 200),
-        Ratio("The same in place, and our second thread", us["all"] + us["watcher"], us["step"], "us", 200),
+        Ratio("In place, with our second thread", us["all"] + us["watcher"], us["step"], "us", 0.01),
+        Ratio("The same with the twin", twin["all"] + twin["watcher"], twin["step"], "us", 0.045),
+        Ratio("Its probes, in a tight loop", small, us["step"], "us", 0.005),
+        Ratio(f"Those at batch {LARGE_BATCH}, beside batch 1", large, small, "us", 1.2),
     ]
 
 

@@ -31,7 +31,7 @@ def converting(folder: Path) -> Iterator[Ratio]:
     write_rpd(rpd, 1_000_000)
     theirs = sglang_cost(folder, "rpd_utils", f"rpd_to_chrome_trace({str(rpd)!r})")
     ours = median_cost_of(BIN / "gpuprof", "convert", rpd, "-o", output)
-    yield Ratio("Convert 1,000,000 ops: CPU", ours.cpu_s, theirs.cpu_s, "s", at_least_times_less=10)
+    yield Ratio("Convert 1,000,000 ops: CPU", ours.cpu_s, theirs.cpu_s, "s", most_ratio=1 / 10)
     yield Ratio("Convert 1,000,000 ops: memory", ours.peak_mb, theirs.peak_mb, "MB", below=500)
     rpd.unlink()
     write_rpd(rpd, 10_000_000)
@@ -49,7 +49,7 @@ def merging(folder: Path, source: Path) -> Iterator[Ratio]:
             theirs = sglang_cost(
                 folder, "profile_merger", f"ProfileMerger({str(traces)!r}, 'run').merge_chrome_traces()"
             )
-            yield Ratio("Merge 8 ranks, 366 MB: CPU", ours.cpu_s, theirs.cpu_s, "s", at_least_times_less=8)
+            yield Ratio("Merge 8 ranks, 366 MB: CPU", ours.cpu_s, theirs.cpu_s, "s", most_ratio=1 / 8)
         yield Ratio(f"Merge {ranks} ranks: memory", ours.peak_mb, theirs and theirs.peak_mb, "MB", below=250)
 
 

@@ -72,7 +72,7 @@ def windows(folder, random):
 def probe_table(folder, random):
     sample = (ROOT / "gpuprof_auto/engines/transformers.toml").read_bytes()
     (path := folder / "probes.toml").write_bytes(mutate(sample, random, is_text=True))
-    read_table(path)
+    read_table(path, "package")
 
 
 def step_log(folder, random):

@@ -2,9 +2,10 @@
 
 Every probed call gets a clock outside our wrappers and one inside. Every other block of steps goes around
 the wrappers, which gives both the bare step and the cost of the clocks. At the end, the same wrappers run on
-the same arguments in a tight loop, for their cost with warm caches.
+the same arguments in a tight loop, for their cost with warm caches: at batch 1, and at a large batch.
 """
 
+import copy
 import functools
 import inspect
 import json
@@ -18,8 +19,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gpuprof_auto.inside import core
 from gpuprof_auto.inside.live.watcher import Watcher
-from gpuprof_auto.inside.log import pauses
 from gpuprof_auto.inside.probes.scopes import Instrumentation
 
 Function = Callable[..., Any]
@@ -30,6 +31,7 @@ is_bare, steps, stepped_ns = False, 0, 0
 step_ns: defaultdict[str, int] = defaultdict(int)  # by probed function
 samples: dict[bool, list[dict[str, int]]] = {False: [], True: []}
 latest_calls: dict[str, tuple[Any, ...]] = {}
+decode_batches: dict[int, Any] = {}  # by size, as they were before their step
 empty_functions: dict[str, Function] = {}  # each with the wrappers of the real one
 watcher_clock: tuple[int, int, int] | None = None
 
@@ -52,8 +54,11 @@ def clocked(function: Function, sign: int, bare: Function | None = None) -> Func
 
 def between_steps(run_batch: Function) -> Function:
     @functools.wraps(run_batch)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
         global is_bare, steps, stepped_ns
+        if len(batch.reqs) not in decode_batches and batch.forward_mode.is_decode():
+            kept = decode_batches[len(batch.reqs)] = copy.copy(batch)
+            kept.reqs = list(batch.reqs)
         if steps % BLOCK_STEPS > 1:  # the first of a block is part one kind, part the other
             samples[is_bare].append({**step_ns, "all": sum(step_ns.values()), "step": now_ns() - stepped_ns})
         step_ns.clear()
@@ -61,7 +66,7 @@ def between_steps(run_batch: Function) -> Function:
         is_bare = steps // BLOCK_STEPS % 2 == 1
         if steps == BLOCK_STEPS * BLOCKS:
             write_result()
-        return run_batch(*args, **kwargs)
+        return run_batch(scheduler, batch, *args, **kwargs)
 
     return call
 
@@ -70,12 +75,16 @@ def do_nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def loop_ns(calls: list[tuple[Any, ...]]) -> float:
+def loop_ns(names: set[str], batch: Any, is_wrapped: bool = True) -> float:
+    scheduler = latest_calls["run_batch"][0][0]
+    arguments = latest_calls | {"run_batch": ((scheduler, batch), {})}
+    calls = [(empty_functions[name] if is_wrapped else do_nothing, *arguments[name]) for name in names]
+
     def one_step() -> None:
         for function, args, kwargs in calls:
             function(*args, **kwargs)
 
-    return statistics.median(timeit.repeat(one_step, number=1000, repeat=21)) * 1e6
+    return timeit.timeit(one_step, number=1000) * 1e6
 
 
 def write_result() -> None:
@@ -87,8 +96,13 @@ def write_result() -> None:
     result = {name: median_ns(name, False) - median_ns(name, True) for name in samples[False][-1]}
     result["step"] = median_ns("step", True)
     result["watcher"] = result["step"] * (time.clock_gettime_ns(clock) - cpu_ns) / (now_ns() - began_ns)
-    calls = [(empty_functions[name], *latest_calls[name]) for name in result.keys() & empty_functions.keys()]
-    result["warm"] = loop_ns(calls) - loop_ns([(do_nothing, *call[1:]) for call in calls])
+    names, sizes = result.keys() & empty_functions.keys(), (1, max(decode_batches))
+    rounds = [
+        [loop_ns(names, decode_batches[size]) - loop_ns(names, None, is_wrapped=False) for size in sizes]
+        for _ in range(41)
+    ]
+    for size, added_ns in zip(sizes, zip(*rounds, strict=True), strict=True):
+        result[f"warm at {size}"] = statistics.median(added_ns)
     Path(os.environ["STEP_COST"]).write_text(json.dumps(result))
 
 
@@ -112,4 +126,4 @@ def run_watcher(self: Watcher, real: Function = Watcher._run) -> None:
 
 
 Instrumentation.decorate, Watcher._run = decorate, run_watcher
-pauses._on_gc = clocked(pauses._on_gc, 1, bare=lambda phase, info: None)
+core.on_gc = clocked(core.on_gc, 1, bare=lambda phase, info: None)

@@ -24,16 +24,15 @@ class StepLabel(Span):
         nvtx = "forward" in recorder.settings.nvtx
         super().__init__("step", recorder.journal, nvtx=nvtx, engine_emits=engine_emits, is_logged=False)
         self._recorder, self._source = recorder, source
-        self._labelled: core.Step | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return super(Span, self).__reduce__()
 
     def _begin(self, /, *args: Any, **kwargs: Any) -> OpenSpan | None:
         step = self._recorder.step.get()
-        if step is None or not step.is_open or step.source is not self._source or step is self._labelled:
+        if step is None or not step.is_open or step.source is not self._source or step.is_labelled:
             return None
-        self._labelled = step
+        step.is_labelled = True
         if step.batch_size == 0:
             return None
         return self.open(step_label(step.stage, step.batch_size, step.tokens, step.mode))

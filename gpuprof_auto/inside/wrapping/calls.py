@@ -64,11 +64,11 @@ def wrap_call(
     function: Function,
     scopes: Sequence[Scope],
     result_scopes: Sequence[Scope] = (),
-    leading: tuple[Any, ...] = (),
+    leading: tuple[Any, ...] | None = None,
 ) -> Function:
-    """Hooks get `leading`, and then the arguments just as the caller gave them."""
+    """Hooks get the arguments just as the caller gave them, after `leading` if a call returned `function`."""
     name, parameters, arguments = "scoped", _ANY_ARGUMENTS, _ANY_ARGUMENTS
-    if getattr(function, "__name__", None) == torch_api.MODULE_CALL_NAME:
+    if leading is None and getattr(function, "__name__", None) == torch_api.MODULE_CALL_NAME:
         # With stacks on, torch's profiler reads `self` from every frame that runs the code of
         # Module.__call__. So it needs that name, and code that no other wrapper shares, or torch segfaults.
         name, parameters, arguments = "module_call", f"self, /, {parameters}", f"self, {arguments}"

@@ -18,7 +18,7 @@ typedef struct {
     PyObject *source, *stage, *batch_size, *tokens, *context, *mode, *late_context, *device_marks;
     long long number, start_ns, end_ns, cpu_start_ns, off_cpu_ns, graph_replays;
     unsigned long thread;
-    char is_real, is_open, is_captured, stage_code;
+    char is_real, is_open, is_captured, is_labelled, stage_code;
     int log_number;
     StepRecord *record;
 } Step;
@@ -247,6 +247,7 @@ PyTypeObject StepType = {
         MEMBER(end_ns, T_LONGLONG, READONLY),
         MEMBER(off_cpu_ns, T_LONGLONG, READONLY),
         MEMBER(is_open, T_BOOL, 0),
+        MEMBER(is_labelled, T_BOOL, 0),
         MEMBER(graph_replays, T_LONGLONG, 0),
         MEMBER(device_marks, T_OBJECT, 0),
         {0},

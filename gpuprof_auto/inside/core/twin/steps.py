@@ -23,11 +23,11 @@ _tally = memoryview(array("q", _totals))  # it only ever gets a copy, since the 
 
 
 class Step:
-    """Checks what a `describe` hook gave. `source` and `device_marks` are for its owner to use."""
+    """Checks what a `describe` hook gave. `source`, `is_labelled` and `device_marks` are for its owner."""
 
     number = thread = start_ns = end_ns = graph_replays = _slot = 0
     off_cpu_ns = 0  # the time that its thread has not been running, from an arbitrary start
-    is_captured = False
+    is_captured = is_labelled = False
     device_marks: Any = None
     _late_context: Callable[[], int | None] | None = None
 
