@@ -4,34 +4,60 @@ ENGINE_PYTHON ?= python3.11
 TORCH ?= torch==2.13.0
 JOBS ?= 2
 ENGINE_TESTS ?= engines
+GPU_PYTHON_VERSION ?= 3.12
+GPU_WHEELS ?= isal msgspec nvtx plotly 'importlib-metadata<9'
 
 # Installs skip compiling, since little of each package is ever imported. What is, must be cached.
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
+BUILD_CORE := gpuprof_auto/inside/core/native/build.py
+GPU_SITE := $(abspath .venvs/gpu-site)
 PYTEST := $(BIN)/pytest -n $(JOBS) --dist worksteal
 ENGINES := $(patsubst tests/engines/pins/%.txt,.venvs/%/installed,$(wildcard tests/engines/pins/*.txt))
 # Without micromamba, the tests use the nsys on PATH, or skip.
 NSYS := $(if $(shell command -v micromamba),.venvs/nsys/installed)
 
-WITHOUT_TORCH := tests/settings tests/released tests/faults/test_fuzzing.py \
+WITHOUT_TORCH := tests/settings tests/released tests/inside/core \
+	$(addprefix tests/faults/test_,fuzzing.py of_concurrency.py of_mapped_files.py of_signal_handlers.py) \
 	$(addprefix tests/outside/,readers writer merge diff test_redact.py) -k 'not of_a_run'
 OF_TORCH := $(addprefix tests/inside/,spans steps capture/test_captures.py capture/test_hazards.py) \
 	-k 'not paths_down_to_the_depth'  # that one needs Transformers
+OF_THE_CORE := tests/inside/core tests/inside/log tests/inside/spans/test_wrappers.py \
+	$(addprefix tests/faults/test_of_,concurrency.py mapped_files.py signal_handlers.py)
 
-.PHONY: demo test test-engines test-gpu test-installs test-versions lint engines benchmarks soak
+.PHONY: demo test test-twin test-sanitized test-engines test-gpu test-installs test-versions
+.PHONY: core engines gpu-wheels lint benchmarks soak
 
 demo: .venv/installed-demo
 	$(BIN)/gpuprof-run --capture prefill:2,decode:5 $(BIN)/python examples/serve.py
 
-test: .venv/installed-dev
+test: core
 	$(PYTEST)
+
+test-twin: .venv/installed-dev
+	GPUPROF_PURE_PYTHON=1 $(PYTEST) tests/inside tests/faults
+
+# Python frees little as it exits, so leaks are left to test_references.py. C++ exceptions need libstdc++.
+test-sanitized: .venv/installed-dev
+	trap '$(BIN)/python $(BUILD_CORE)' EXIT; \
+	$(BIN)/python $(BUILD_CORE) -g -fsanitize=address,undefined -fno-sanitize-recover=all && \
+	LD_PRELOAD="$$(cc -print-file-name=libasan.so) $$(cc -print-file-name=libstdc++.so.6)" PYTHONMALLOC=malloc \
+	ASAN_OPTIONS=detect_leaks=0:handle_sigbus=0 $(PYTEST) $(OF_THE_CORE)
 
 test-engines: engines
 	tests/engines/loopback.sh $(PYTEST) -m '$(ENGINE_TESTS)' tests/engines
 
-test-gpu: .venv/installed-test-gpu
-	$(BIN)/pytest -m gpu tests/gpu
+# Needs no network. It takes torch, Transformers and pytest from $(PYTHON), and the rest from gpu-wheels.
+test-gpu:
+	$(if $(wildcard .gpu-wheels/gpuprof_auto-*.whl),,$(error first run `make gpu-wheels`, where there is a network))
+	rm -rf $(GPU_SITE)
+	$(PYTHON) -m pip install -q --no-index --no-deps --no-compile --target $(GPU_SITE) .gpu-wheels/*.whl
+	PYTHONPATH=$(GPU_SITE) PATH="$(GPU_SITE)/bin:$$PATH" $(PYTHON) -m pytest -m gpu tests/gpu
+
+gpu-wheels: .venvs/python-$(GPU_PYTHON_VERSION)/bin/pip
+	rm -rf .gpu-wheels
+	$< wheel -q --no-deps -w .gpu-wheels . $(GPU_WHEELS)
 
 test-installs: .venv/installed-dev
 	$(PYTEST) -m installs tests/test_installs.py
@@ -75,14 +101,22 @@ soak: engines
 	tests/engines/loopback.sh $(BIN)/python -m benchmarks.soak
 
 # Downloads come first, because the engines run without a network.
-engines: .venv/installed-dev $(ENGINES) $(NSYS)
+engines: core $(ENGINES) $(NSYS)
+	$(ENGINE_PYTHON) $(BUILD_CORE)
 	$(BIN)/python -m tests.engines.downloads
+
+# An install builds the core too, but passes over an error in it.
+core: .venv/installed-dev
+	$(BIN)/python $(BUILD_CORE)
 
 .venv/installed-%: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --no-compile '$(TORCH)'
 	$(BIN)/pip install -q --no-compile -e '.[$*]'
 	touch $@
+
+.venvs/python-%/bin/pip:
+	micromamba create -qy -p $(abspath .venvs/python-$*) -c conda-forge python=$* pip
 
 .venvs/hta/installed:
 	$(PYTHON) -m venv $(@D)

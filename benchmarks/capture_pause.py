@@ -73,8 +73,8 @@ def measure(case: str, serve: Callable[[Path, list[str]], None], options: list[s
 
 if __name__ == "__main__":
     ratios = [
-        measure("SGLang 1.0.1", serve_sglang, [], 5),
-        measure("SGLang 1.0.1, `--light`", serve_sglang, ["--light"], 100),
-        measure("vLLM 0.32", serve_vllm, [], 5),
+        measure("SGLang 1.0.1", serve_sglang, [], 1 / 5),
+        measure("SGLang 1.0.1, `--light`", serve_sglang, ["--light"], 1 / 100),
+        measure("vLLM 0.32", serve_vllm, [], 1 / 5),
     ]
     sys.exit(not print_ratios("The engine's own", ratios))

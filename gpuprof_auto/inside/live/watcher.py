@@ -1,7 +1,9 @@
 """The one thread that a worker runs beside its own."""
 
+import ctypes
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 
 from gpuprof_auto.inside import core, threads
 from gpuprof_auto.inside.guard import Fuse
@@ -30,6 +32,9 @@ class Watcher:
         duties = {"live control": listener.poll, "sampling overruns": sampler.look, **duties}
         self._duties = [(Fuse(journal, name), duty) for name, duty in duties.items()]
         self.is_stopped = False
+        # glibc loads this to end a thread as Python exits, and aborts if by then no file can be opened.
+        with suppress(OSError):
+            ctypes.CDLL("libgcc_s.so.1")
         # It inherits the mask. A signal that it took would not wake the program's own blocking call.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:

@@ -1,6 +1,7 @@
 """Wrappers for what runs later than its call: generators, coroutines and context managers."""
 
 import contextlib
+import sys
 import types
 from collections.abc import AsyncGenerator, Generator, Sequence
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 from gpuprof_auto.inside import core, torch_api
 from gpuprof_auto.inside.wrapping.scope import Extent, Function, Scope
 
-_FRAMES = 4  # the most that these put between two of the program's
+# What these put between two frames of the program's. Until Python 3.12, the call of `send` counts too.
+_FRAMES = 2 if sys.version_info >= (3, 12) else 3
 
 _Scopes = tuple[Scope, ...]
 

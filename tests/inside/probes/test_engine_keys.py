@@ -1,0 +1,76 @@
+"""The keys that make a probe table an engine's, used from outside the package."""
+
+import pytest
+
+TABLE = """
+    version = 1
+    engine = "toy"
+
+    [[probe]]
+    name = "pick"
+    at = "toy:Engine.pick"
+    role = "schedule"
+    rank = "hooks:rank"
+    idle_after = "hooks:picked_nothing"
+
+    [[probe]]
+    name = "launch"
+    at = "toy:Engine.launch"
+    describe = "hooks:describe"
+    graph_replay = true
+
+    [[probe]]
+    name = "sample"
+    at = "toy:Engine.sample"
+    role = "sample"
+"""
+ENGINE = """
+    import time
+
+    class Engine:
+        number = 3
+        def pick(self, batch): return batch
+        def launch(self, batch): pass
+        def sample(self): time.sleep(0.02)
+
+        def serve(self, *batches):
+            for batch in batches:
+                if self.pick(batch):
+                    self.launch(batch)
+                    self.sample()
+"""
+HOOKS = """
+    def rank(engine, batch): return {"number": engine.number, "world_size": 4, "tp": 1, "pp": 1}
+    def picked_nothing(result, engine, batch): return not result
+    def describe(engine, batch): return {"stage": "decode", "batch_size": batch, "context": lambda: 10 * batch}
+"""
+
+
+@pytest.fixture
+def engine(project):
+    project.write("probes.toml", TABLE)
+    project.write("toy.py", ENGINE)
+    project.write("hooks.py", HOOKS)
+    project.write("main.py", "import toy; toy.Engine().serve(1, 2, 0, 3)")
+
+
+def test_rank_idleness_and_a_context_that_comes_late(project, engine):
+    run = project.profile("--probes probes.toml")
+    (rank,), steps = run.manifest["ranks"], run.step_logs[0].steps
+    assert (rank["rank"], rank["label"], rank["world_size"], run.warnings) == (3, "TP-1-PP-1", 4, [])
+    assert steps["follows_idle"].tolist() == [0, 0, 1]
+    assert steps["context"].tolist() == [10, 20, 30]
+
+
+def test_a_step_of_two_calls(project, engine):
+    table = TABLE.replace("graph_replay = true", "ends_step = 'hooks:never'") + "    ends_step = true"
+    project.write("probes.toml", table)
+    project.write("hooks.py", HOOKS, "def never(result, engine, batch): return False")
+    steps = project.profile("--probes probes.toml").step_logs[0].steps
+    assert len(steps) == 3 and (steps["end_ns"] - steps["start_ns"]).min() >= 20e6
+
+
+def test_a_rank_that_is_no_number_costs_its_probe_only(project, engine):
+    project.write("hooks.py", HOOKS.replace("engine.number", "'3'"))
+    run = project.profile("--probes probes.toml")
+    assert (run.warnings, run.manifest["ranks"][0]["steps"]) == (["probe-failed"], {"decode": 3})
