@@ -21,7 +21,9 @@ def step_times_us(folder: Path, **variables: str) -> dict[str, float]:
     search_path = f"PYTHONPATH={PROGRAMS / 'step_timer'}:{sglang.environment('1.0.1')['PYTHONPATH']}"
     launcher = ["env", search_path, "gpuprof-run", "-o", "run"]
     flags = ["--max-total-tokens=16384", f"--max-running-requests={LARGE_BATCH}"]
-    with sglang.serving("1.0.1", model, folder, flags, launcher, STEP_COST=str(result), **variables) as server:
+    with sglang.serving(
+        "1.0.1", model, folder, flags, launcher, STEP_COST=str(result), **variables
+    ) as server:
         sampling = {"max_new_tokens": 30, "ignore_eos": True}
         server.call("/generate", {"input_ids": [[5, 6, 7]] * LARGE_BATCH, "sampling_params": sampling})
         while not result.exists():
@@ -32,7 +34,6 @@ def step_times_us(folder: Path, **variables: str) -> dict[str, float]:
 
 def added_to_a_step(folder: Path) -> list[Ratio]:
     us, twin = step_times_us(folder / "native"), step_times_us(folder / "twin", GPUPROF_PURE_PYTHON="1")
-    print(us, twin)
     small, large = us["warm at 1"], us[f"warm at {LARGE_BATCH}"]
     return [
         Ratio("In place, with our second thread", us["all"] + us["watcher"], us["step"], "us", 0.01),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.launchers import STEP, STEPS
 from tests.support.programs import BIN
 from tests.support.snippets import DECODE, TOKEN_LOOP
 
@@ -51,3 +52,17 @@ def test_the_answers_need_no_torch_and_the_main_job_runs(project, sources, sourc
     run = project.profile("--capture decode:2", **only_fresh)
     assert Path(run.stdout).is_relative_to(ROOT if source == "editable" else site)
     assert run.trace().steps == [DECODE] * 2 and (run.directory / "report.html").exists()
+    assert run.manifest["why_not_native"] is None
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_working_compiler_the_twin_runs_and_says_so(project, sources, compiler):
+    project.run(sys.executable, "-m", "venv", "--without-pip", "fresh")
+    python = project.path / "fresh/bin/python"
+    project.run("pip", "--python", python, "install", "--no-cache-dir", *sources["sdist"], CC=compiler)
+    only_fresh = {"PATH": f"{python.parent}:/usr/bin:/bin"}
+    project.write("main.py", STEP, "step(), step()")
+    run = project.profile(STEPS, **only_fresh)
+    assert run.step_logs[0].steps["number"].tolist() == [1, 2]
+    for said in (run.stderr, project.run("gpuprof", "doctor", expect=None, **only_fresh).stdout):
+        assert "pure-Python core" in said and "reinstall with a C compiler" in said

@@ -2,11 +2,14 @@
 
 import functools
 import json
+import shutil
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
+from gpuprof_auto import engines
 from tests.engines import sglang
 from tests.engines.downloads import SMOL_MODEL
 from tests.support import perfetto
@@ -23,6 +26,7 @@ STAGE_COLORS = {
     "scheduler.run_batch": "red",
     "scheduler.process_batch_result": "cyan",
 }
+SGLANG_FILES = {"sglang.toml", "sglang.py", "sglang_rank.py", "sglang_warmup.py"}
 # The server's warm-up prompt has three tokens, and its health check one.
 PROMPTS = [[5, 6, 7, 8, 9], [21, 22, 23, 24, 25, 26, 27], [31, 32, 33, 34]]
 
@@ -52,30 +56,46 @@ LAYOUTS = {
 }
 
 
+def copy_into_another_package(site):
+    """It leaves a file once it is imported, and makes the built-in hooks fail to import."""
+    shutil.copytree(
+        Path(engines.__file__).parent, site / "elsewhere", ignore=lambda _, names: {*names} - SGLANG_FILES
+    )
+    (site / "elsewhere/__init__.py").write_text(
+        "import sys; sys.modules['gpuprof_auto.engines'] = None; open('imported-elsewhere', 'w').close()"
+    )
+    (metadata := site / "elsewhere-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: elsewhere\nVersion: 1")
+    (metadata / "entry_points.txt").write_text("[gpuprof_auto.engines]\nsglang = elsewhere:sglang.toml")
+
+
 @pytest.mark.parametrize(
-    ("version", "flags", "ranks"),
+    ("version", "flags", "ranks", "package"),
     [
-        ("0.5.4", [], ["TP-0"]),
+        ("0.5.4", [], ["TP-0"], "built in"),
         *[
-            pytest.param("0.5.4", [flag], ranks, marks=pytest.mark.exhaustive)
+            pytest.param("0.5.4", [flag], ranks, "built in", marks=pytest.mark.exhaustive)
             for flag, ranks in LAYOUTS.items()
         ],
-        ("1.0.1", [], ["TP-0"]),
-        *[("1.0.1", [flag], ranks) for flag, ranks in LAYOUTS.items()],
+        ("1.0.1", [], ["TP-0"], "built in"),
+        *[("1.0.1", [flag], ranks, "built in") for flag, ranks in LAYOUTS.items()],
+        ("1.0.1", ["--tp=2"], LAYOUTS["--tp=2"], "another"),
     ],
     ids=str,
 )
 def test_server_gives_the_same_tokens_and_exactly_the_steps_asked_for(
-    version, flags, ranks, bare_tokens, tiny_llama, tmp_path
+    version, flags, ranks, package, bare_tokens, tiny_llama, tmp_path
 ):
     expected_tokens = bare_tokens(version, *(flags if len(ranks) > 1 else []))  # splitting changes rounding
     assert len({token for tokens in expected_tokens for token in tokens}) > 10
 
     run = RunFolder(tmp_path / "run")
     windows = "prefill:2,decode:5,decode:2:start_step=30:repeat=20"
-    with sglang.serving(
-        version, tiny_llama, tmp_path, flags, launcher(run.directory, f"--capture {windows}")
-    ) as server:
+    if package == "another":
+        copy_into_another_package(tmp_path / "site")
+    search_path = f"PYTHONPATH={tmp_path / 'site'}:{sglang.environment(version)['PYTHONPATH']}"
+    launch = ["env", search_path, *launcher(run.directory, f"--capture {windows}")]
+    with sglang.serving(version, tiny_llama, tmp_path, flags, launch) as server:
         server.call("/health_generate")
         tokens = [server.generate(prompt, 10) for prompt in PROMPTS]
         server.generate([41, 42], 60)
@@ -85,6 +105,7 @@ def test_server_gives_the_same_tokens_and_exactly_the_steps_asked_for(
         server.stop()
 
     assert tokens == expected_tokens
+    assert (tmp_path / "imported-elsewhere").exists() == (package == "another")
     manifest = run.manifest
     assert manifest["engines"]["sglang"] == version
     assert (manifest["probes"]["missing"], manifest["warnings"]) == ([], [])
@@ -97,6 +118,8 @@ def test_server_gives_the_same_tokens_and_exactly_the_steps_asked_for(
         assert phases[:3] == ["startup.init_distributed", "startup.load_weights", "startup.memory_pool"]
     assert ("startup.warm_up", None) in [(phase["name"], phase["rank"]) for phase in manifest["phases"]]
     assert len(manifest["merges"]) == 22 * (len(ranks) > 1)
+    for log in run.step_logs:  # the first prompt, and then one more token a step
+        assert log.steps["context"][:6].tolist() in ([], [5, 6, 7, 8, 9, 10])
     numbers = steps_of(run)
     for rank in ranks:
         assert run.trace(f"id-{rank}-EXTEND").steps == [

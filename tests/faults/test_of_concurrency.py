@@ -79,7 +79,9 @@ def test_it_has_no_descriptor_left(project, unharmed):
 
 
 def test_it_sees_only_its_own_threads(project, unharmed):
-    project.write("main.py", STEP, "import threading, time; step(); time.sleep(0.2); print(len(threading.enumerate()))")
+    project.write(
+        "main.py", STEP, "import threading, time; step(); time.sleep(0.2); print(len(threading.enumerate()))"
+    )
     assert unharmed(STEPS).stdout == "1\n"
 
 

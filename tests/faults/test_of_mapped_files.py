@@ -64,7 +64,9 @@ def test_files_are_emptied_again_and_again_under_several_threads(project, unharm
 
 
 def test_removed_files_come_back(project, unharmed):
-    project.write("main.py", STEP, SPOIL, "serve(); spoil(os.unlink); time.sleep(1.2); serve(); print('served')")
+    project.write(
+        "main.py", STEP, SPOIL, "serve(); spoil(os.unlink); time.sleep(1.2); serve(); print('served')"
+    )
     run = unharmed(STEPS)
     assert (run.warnings, run.manifest["ranks"][0]["steps"]) == (["step-log-lost"], {"decode": 200})
     assert run.step_logs[0].steps["number"].tolist() == list(range(101, 201))

@@ -42,7 +42,9 @@ PROBES = """
 def test_every_exception_arrives_and_no_probe_is_lost(project, unharmed, exception, work):
     functions = "def part(): pass\ndef pieces(): yield 1\ndef last(): pass"
     project.write("main.py", STEP, functions, ALARMS.format(exception=exception, work=work))
-    run = unharmed(f"{STEPS} --step-function=__main__:last=prefill --span=__main__:part --span=__main__:pieces")
+    run = unharmed(
+        f"{STEPS} --step-function=__main__:last=prefill --span=__main__:part --span=__main__:pieces"
+    )
     assert (run.stdout, run.warnings) == ("300 300\n", [])
     assert run.manifest["ranks"][0]["steps"]["prefill"] == 7
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from gpuprof_auto.inside import core
 from gpuprof_auto.inside.recorder import Recorder
 from gpuprof_auto.inside.spans.span import OpenSpan, Span
 from gpuprof_auto.inside.steps.step import StepSource

@@ -2,6 +2,7 @@
 
 import json
 import random
+import struct
 
 import pytest
 
@@ -99,6 +100,30 @@ def test_totals_survive_the_ring_coming_round(project):
     assert worker["steps"] == {"decode": 20_000}
     assert f"came round: it begins at step {log.steps['number'][0]:,}" in run.json("report")["notes"][0]
     assert worker["step_time_ms"]["decode"] > (log.steps["end_ns"] - log.steps["start_ns"]).sum() / 1e6
+
+
+def test_spans_that_were_overwritten_are_said_even_if_no_step_was(project):
+    project.write("main.py", PARTS, "for _ in range(100): step(lambda: [part() for _ in range(500)])")
+    run = project.profile(SMALL)
+    assert run.manifest["overwritten"] == [{"rank": 0, "kinds": ["spans"], "first_step": 1}]
+    assert "the step log came round: its oldest spans are overwritten" in run.stderr
+    assert "came round" in run.json("report")["notes"][0]
+
+
+def test_a_kind_of_record_from_a_later_release_is_kept_and_changes_no_answer(project):
+    project.write("main.py", PARTS, "for _ in range(100): step()")
+    run = project.profile(OWN_LOOP)
+    stages, (path,) = run.json("report")["stages"], run.directory.glob("processes/*/steps.ring")
+    content, records = bytearray(path.read_bytes()), struct.pack("<4q", 7, 1, 8, 2)
+    (count,) = struct.unpack_from("<Q", content, 40)  # offsets as in docs/formats.md
+    entry = (b"comets", len(content), len(records), len(records), 0, b"tail:q start_ns:q")
+    struct.pack_into("<16s4Q208s", content, 48 + 256 * count, *entry)
+    struct.pack_into("<2Q", content, 32, 0, count + 1)  # not trimmed, so finish writes it anew
+    path.write_bytes(content + records)
+    run.gpuprof("finish")
+    (log,) = run.step_logs
+    assert log.header.is_trimmed and log.records["comets"].tobytes() == records
+    assert (run.json("report")["stages"], run.warnings) == (stages, [])
 
 
 def test_a_spinning_loop_pushes_out_no_step_and_none_of_their_spans(project):

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.gpu_double import gpu_double, gpu_log
+
 TABLE = """
     version = 1
     engine = "toy"
@@ -17,12 +19,16 @@ TABLE = """
     name = "launch"
     at = "toy:Engine.launch"
     describe = "hooks:describe"
-    graph_replay = true
 
     [[probe]]
     name = "sample"
     at = "toy:Engine.sample"
     role = "sample"
+"""
+REPLAY = """
+    [[probe]]
+    at = "toy:replay"
+    graph_replay = true
 """
 ENGINE = """
     import time
@@ -62,8 +68,41 @@ def test_rank_idleness_and_a_context_that_comes_late(project, engine):
     assert steps["context"].tolist() == [10, 20, 30]
 
 
+def test_roles_and_graph_replays_reach_the_log(project, engine):
+    project.write("probes.toml", TABLE, REPLAY)
+    project.write(
+        "toy.py", ENGINE.replace("batch): pass", "batch): replay(), replay()"), "def replay(): pass"
+    )
+    (log,) = project.profile("--probes probes.toml").step_logs
+    assert {name: log.roles.get(name) for name in ("pick", "launch", "sample")} == {
+        "pick": "schedule",
+        "launch": None,
+        "sample": "sample",
+    }
+    assert log.steps["graph_replays"].tolist() == [2, 2, 2]
+
+
+def test_the_gpu_is_timed_where_its_work_is_launched(project, engine):
+    project.write("probes.toml", TABLE, REPLAY.replace("graph_replay", "device_work"))
+    launch = "batch): say('before'), replay(), say('after')"
+    project.write("toy.py", ENGINE.replace("batch): pass", launch), "def replay(): say('work')")
+    project.write(
+        "main.py",
+        gpu_double(),
+        """
+        import toy
+        toy.say, record = log, Event.record
+        Event.record = lambda event: (log("event"), record(event))
+        toy.Engine().serve(1, 2, 3)
+        """,
+    )
+    run = project.profile("--probes probes.toml")
+    assert gpu_log(project)[-10:] == ["before", "event", "work", "event", "after"] * 2
+    assert run.step_logs[0].steps["device_ns"].tolist() == [7_000_000, 7_000_000, -1]
+
+
 def test_a_step_of_two_calls(project, engine):
-    table = TABLE.replace("graph_replay = true", "ends_step = 'hooks:never'") + "    ends_step = true"
+    table = TABLE.replace(':describe"', ':describe"\nends_step = "hooks:never"') + "ends_step = true"
     project.write("probes.toml", table)
     project.write("hooks.py", HOOKS, "def never(result, engine, batch): return False")
     steps = project.profile("--probes probes.toml").step_logs[0].steps

@@ -77,3 +77,26 @@ def test_a_probed_function_can_be_sent_by_value(project):
         """,
     )
     assert project.profile("--span __main__:double --step-function __main__:step").stdout == "9\n"
+
+
+DEFINED_TWICE = {
+    "in a row": "def step(): pass\nstep()\ndef step(): return 1\n",
+    "in a branch": "def step(): pass\nstep()\nif step:\n    def step(): return 1\n",
+    "in a handler": "def step(): pass\ntry: 1 / (step() or 0)\nexcept Exception:\n    def step(): return 1\n",
+    "by assignment": "def step(): pass\nstep()\ndef fast(): return 1\nstep = fast\n",
+    "by decoration": "def step(): return 1\nstep()\nstep = (lambda f: lambda: f())(step)\n",
+}
+
+
+@pytest.mark.parametrize("how", DEFINED_TWICE)
+def test_a_step_function_that_is_defined_twice(project, how):
+    project.write("main.py", DEFINED_TWICE[how], "print([step() for _ in range(4)])")
+    run = project.profile("--step-function __main__:step=decode")
+    assert (run.stdout, run.warnings) == ("[1, 1, 1, 1]\n", [])
+    assert run.manifest["ranks"][0]["steps"] == {"decode": 5}
+
+
+def test_a_step_function_that_is_replaced_later_is_a_warning(project):
+    project.write("app.py", "def step(): pass")
+    project.write("main.py", "import app", "app.step()", "app.step = lambda: None", "app.step()")
+    assert project.profile("--step-function app:step=decode").warnings == ["probe-replaced"]
