@@ -19,7 +19,8 @@ RECURSIONS = {
     "function": ("def part(depth): return depth and 1 + part(depth - 1)", "part(depth)"),
     "generator": ("def part(depth): yield from part(depth - 1) if depth else [0]", "list(part(depth))"),
     "coroutine": (
-        "async def part(depth): return depth and await part(depth - 1)\nasync def run(depth): await part(depth)",
+        "async def part(depth): return depth and await part(depth - 1)\n"
+        "async def run(depth): await part(depth)",
         "list(run(depth).__await__())",
     ),
 }
@@ -49,7 +50,8 @@ def test_it_holds_no_descriptor_of_ours_and_a_fork_closes_none_of_its_own(projec
         files = [os.open(f"log{n}", os.O_WRONLY | os.O_CREAT) for n in range(10)]
         if os.fork() == 0:
             step()
-            print(files, [os.path.basename(os.readlink(f"/proc/self/fd/{file}")) for file in files], flush=True)
+            paths = [os.readlink(f"/proc/self/fd/{file}") for file in files]
+            print(files, list(map(os.path.basename, paths)), flush=True)
             os._exit(0)
         os.wait()
         for _ in range(5000):

@@ -11,7 +11,8 @@ PROGRAM = """
         pass
 
     argument, token, memory, size = Held(1), Held(2), memoryview(bytearray(1 << 16)), 10**6
-    describe, namespace = {"stage": "decode", "batch_size": size, "mode": token}, {"_is_profiler_enabled": True}
+    describe = {"stage": "decode", "batch_size": size, "mode": token}
+    namespace = {"_is_profiler_enabled": True}
 
     def answer(*args, **kwargs): return token
     def refuse(*args, **kwargs): return False

@@ -48,7 +48,7 @@ ENGINE = """
 HOOKS = """
     def rank(engine, batch): return {"number": engine.number, "world_size": 4, "tp": 1, "pp": 1}
     def picked_nothing(result, engine, batch): return not result
-    def describe(engine, batch): return {"stage": "decode", "batch_size": batch, "context": lambda: 10 * batch}
+    def describe(engine, size): return {"stage": "decode", "batch_size": size, "context": lambda: 10 * size}
 """
 
 
