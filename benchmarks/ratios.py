@@ -24,7 +24,9 @@ class Ratio:
             "" if n is None else f"{n:,.{int(n < 100)}f} {self.unit}" for n in (self.ours, self.peer)
         )
         ratio = f"{self.ours / self.peer:.3g}" if self.peer else ""
-        target = f"under {self.below:,g} {self.unit}" if self.below else f"{self.most_ratio:.3g}"
+        target = f"{self.most_ratio:.3g}" if self.most_ratio else ""
+        if self.below:
+            target = f"under {self.below:,g} {self.unit}"
         return [self.case, ours, peer, ratio, target + ", missed" * (not self.is_met)]
 
 

@@ -1,8 +1,9 @@
 """Times what our wrappers add to a step where it happens, with caches as cold as the engine leaves them.
 
 Every probed call gets a clock outside our wrappers and one inside. Every other block of steps goes around
-the wrappers, which gives both the bare step and the cost of the clocks. At the end, the same wrappers run on
-the same arguments in a tight loop, for their cost with warm caches: at batch 1, and at a large batch.
+the wrappers, which gives both the bare step and the cost of the clocks. Our second thread would take such a
+block for a stall, so it is timed afterwards, with the wrappers on. At the end, the same wrappers run on the
+same arguments in a tight loop, for their cost with warm caches: at batch 1, and at a large batch.
 """
 
 import copy
@@ -19,12 +20,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gpuprof_auto.engines.sglang_warmup import UNREAL_REQUEST_IDS
 from gpuprof_auto.inside import core
 from gpuprof_auto.inside.live.watcher import Watcher
 from gpuprof_auto.inside.probes.scopes import Instrumentation
 
 Function = Callable[..., Any]
-BLOCK_STEPS, BLOCKS = 20, 100
+BLOCK_STEPS, STEPS_IN_BLOCKS, ALL_STEPS = 8, 3000, 4500
+LONGEST_NS = 500_000  # beyond this, the thread had lost its core
 
 now_ns = time.perf_counter_ns
 is_bare, steps, stepped_ns = False, 0, 0
@@ -33,7 +36,7 @@ samples: dict[bool, list[dict[str, int]]] = {False: [], True: []}
 latest_calls: dict[str, tuple[Any, ...]] = {}
 decode_batches: dict[int, Any] = {}  # by size, as they were before their step
 empty_functions: dict[str, Function] = {}  # each with the wrappers of the real one
-watcher_clock: tuple[int, int, int] | None = None
+watcher_clock = watcher_began_ns = 0
 
 
 def clocked(function: Function, sign: int, bare: Function | None = None) -> Function:
@@ -55,16 +58,21 @@ def clocked(function: Function, sign: int, bare: Function | None = None) -> Func
 def between_steps(run_batch: Function) -> Function:
     @functools.wraps(run_batch)
     def call(scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        global is_bare, steps, stepped_ns
-        if len(batch.reqs) not in decode_batches and batch.forward_mode.is_decode():
+        global is_bare, steps, stepped_ns, watcher_began_ns
+        is_warm_up = batch.reqs[0].rid.startswith(UNREAL_REQUEST_IDS)
+        if len(batch.reqs) not in decode_batches and batch.forward_mode.is_decode() and not is_warm_up:
             kept = decode_batches[len(batch.reqs)] = copy.copy(batch)
             kept.reqs = list(batch.reqs)
-        if steps % BLOCK_STEPS > 1:  # the first of a block is part one kind, part the other
+        if (
+            steps % BLOCK_STEPS > 1 and steps < STEPS_IN_BLOCKS
+        ):  # the first of a block is part one kind, part the other
             samples[is_bare].append({**step_ns, "all": sum(step_ns.values()), "step": now_ns() - stepped_ns})
         step_ns.clear()
         steps, stepped_ns = steps + 1, now_ns()
-        is_bare = steps // BLOCK_STEPS % 2 == 1
-        if steps == BLOCK_STEPS * BLOCKS:
+        is_bare = steps // BLOCK_STEPS % 2 == 1 and steps < STEPS_IN_BLOCKS
+        if steps == STEPS_IN_BLOCKS:
+            watcher_began_ns = time.clock_gettime_ns(watcher_clock)
+        if steps == ALL_STEPS:
             write_result()
         return run_batch(scheduler, batch, *args, **kwargs)
 
@@ -91,11 +99,14 @@ def write_result() -> None:
     def median_ns(name: str, bare: bool) -> float:
         return statistics.median(sample.get(name, 0) for sample in samples[bare])
 
-    assert watcher_clock is not None
-    clock, cpu_ns, began_ns = watcher_clock
+    def mean_ns(bare: bool) -> float:
+        return statistics.mean(sample["all"] for sample in samples[bare] if sample["all"] < LONGEST_NS)
+
+    watcher_ns = time.clock_gettime_ns(watcher_clock) - watcher_began_ns
     result = {name: median_ns(name, False) - median_ns(name, True) for name in samples[False][-1]}
     result["step"] = median_ns("step", True)
-    result["watcher"] = result["step"] * (time.clock_gettime_ns(clock) - cpu_ns) / (now_ns() - began_ns)
+    result["mean"] = mean_ns(False) - mean_ns(True)
+    result["watcher"] = watcher_ns / (ALL_STEPS - STEPS_IN_BLOCKS)
     names, sizes = result.keys() & empty_functions.keys(), (1, max(decode_batches))
     rounds = [
         [loop_ns(names, decode_batches[size]) - loop_ns(names, None, is_wrapped=False) for size in sizes]
@@ -121,7 +132,7 @@ def decorate(
 
 def run_watcher(self: Watcher, real: Function = Watcher._run) -> None:
     global watcher_clock
-    watcher_clock = time.pthread_getcpuclockid(threading.get_ident()), time.thread_time_ns(), now_ns()
+    watcher_clock = time.pthread_getcpuclockid(threading.get_ident())
     real(self)
 
 

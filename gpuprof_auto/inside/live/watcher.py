@@ -18,7 +18,7 @@ _POLLS_PER_ROUND = 10  # `status` gives a heartbeat 2 s
 class Watcher:
     """A bare thread, so that the program does not find it among its own or wait for it.
 
-    It does its duties twice a second, and at once for a message or an overrun.
+    It does its duties twice a second. A message or an overrun is seen to at once.
     """
 
     def __init__(
@@ -29,7 +29,7 @@ class Watcher:
         duties: dict[str, Callable[[], None]],
     ) -> None:
         self._listener, self._sampler = listener, sampler
-        duties = {"live control": listener.poll, "sampling overruns": sampler.look, **duties}
+        self._listening, self._sampling = Fuse(journal, "live control"), Fuse(journal, "sampling overruns")
         self._duties = [(Fuse(journal, name), duty) for name, duty in duties.items()]
         self.is_stopped = False
         # glibc loads this to end a thread as Python exits, and aborts if by then no file can be opened.
@@ -43,10 +43,16 @@ class Watcher:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _run(self) -> None:
+        listener, sampler, polls_left = self._listener, self._sampler, 0
+        path, poll_ns = bytes(listener.path), int(POLL_S * 1e9)
         while not self.is_stopped:
-            for fuse, duty in self._duties:
-                fuse.call(duty)
-            path, known_size = bytes(self._listener.path), self._listener.known_size
-            core.wait_for_news(
-                path, known_size, self._sampler.patience_ns, int(POLL_S * 1e9), _POLLS_PER_ROUND
+            if not polls_left:
+                polls_left = _POLLS_PER_ROUND
+                for fuse, duty in self._duties:
+                    fuse.call(duty)
+            polls_left, size = core.wait_for_news(
+                path, listener.known_size, sampler.patience_ns, poll_ns, polls_left
             )
+            if size != listener.known_size:
+                self._listening.call(listener.poll)
+            self._sampling.call(sampler.look)

@@ -173,19 +173,20 @@ static PyObject *wait_for_news(PyObject *module, PyObject *args)
 {
     const char *path;
     long long known_size, patience_ns, poll_ns;
+    long long size = 0;
     int polls;
     if (!PyArg_ParseTuple(args, "yLLLi", &path, &known_size, &patience_ns, &poll_ns, &polls))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
-    for (bool has_news = false; !has_news && polls-- > 0;) {
+    for (bool has_news = false; !has_news && polls > 0; polls--) {
         nanosleep(&(struct timespec){poll_ns / 1000000000, poll_ns % 1000000000}, NULL);
         struct stat file;
         int64_t since_ns = busy_since_ns;
-        has_news = (stat(path, &file) == 0 ? file.st_size : 0) != known_size ||
-                   (since_ns && now_ns() - since_ns >= patience_ns);
+        size = stat(path, &file) == 0 ? file.st_size : 0;
+        has_news = size != known_size || (since_ns && now_ns() - since_ns >= patience_ns);
     }
     Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
+    return Py_BuildValue("iL", polls, size);
 }
 
 PyMethodDef ring_functions[] = {

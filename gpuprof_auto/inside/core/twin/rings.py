@@ -137,15 +137,22 @@ def on_gc(phase: str, info: dict[str, int]) -> None:
             [*shield.due]
 
 
-def wait_for_news(path: bytes, known_size: int, patience_ns: int, poll_ns: int, polls: int) -> None:
-    """Until that file's size changes, or a step or the gap after it has lasted `patience_ns`."""
-    for _ in range(polls):
+def wait_for_news(
+    path: bytes, known_size: int, patience_ns: int, poll_ns: int, polls: int
+) -> tuple[int, int]:
+    """Until that file's size changes, or a step or the gap after it has lasted `patience_ns`.
+
+    Returns the polls that are left, and the size.
+    """
+    size = known_size
+    while polls and size == known_size:
         sleep(poll_ns / 1e9)
-        size = 0
+        polls, size = polls - 1, 0
         with suppress(OSError):
             size = os.stat(path).st_size  # noqa: PTH116 - pathlib would double this thread's cost
-        if size != known_size or (busy_since_ns and now_ns() - busy_since_ns >= patience_ns):
-            return
+        if busy_since_ns and now_ns() - busy_since_ns >= patience_ns:
+            break
+    return polls, size
 
 
 start_log(None)
