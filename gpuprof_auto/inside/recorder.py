@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import replace
+from time import monotonic_ns
 from typing import Any
 
 from gpuprof_auto.inside import accelerator, core, threads, torch_api
@@ -16,11 +17,11 @@ from gpuprof_auto.inside.live.overruns import OverrunSampler
 from gpuprof_auto.inside.live.watcher import Watcher
 from gpuprof_auto.inside.log.step_log import StepLog
 from gpuprof_auto.inside.log.tally import Tally
-from gpuprof_auto.inside.log.waits import READ_EVERY_NS, SHORTEST_CPU_WAIT_NS, RunQueue
+from gpuprof_auto.inside.log.waits import READ_EVERY_NS, RunQueue
 from gpuprof_auto.inside.spans.layers import LayerSpans
 from gpuprof_auto.inside.steps.device_time import DeviceTimer
 from gpuprof_auto.inside.steps.expected import ExpectedTimes
-from gpuprof_auto.inside.steps.step import InferredStage, Progress, StepSource
+from gpuprof_auto.inside.steps.step import Description, InferredStage, StepSource
 from gpuprof_auto.rundir.names import Rank
 from gpuprof_auto.rundir.records import WorkerReady
 from gpuprof_auto.settings.options import Settings
@@ -32,27 +33,25 @@ _STEPS_PER_LOOK = 64  # for a GPU, in a process that has none
 class Recorder:
     """Its public methods are the events. They are called shielded, and their errors blow the caller's fuse.
 
-    The step log, the capturer and the watcher are told, or read `Progress`. None of them calls back.
+    The core numbers and logs every step, and passes on only those that `progress` asks for. The step log,
+    the capturer and the watcher are told, or read `progress`. None of them calls back.
     """
 
     def __init__(self, settings: Settings, journal: Journal) -> None:
         self.settings, self.journal = settings, journal
         self.layers = LayerSpans(settings, journal)
         self.checks: dict[str, Callable[[], None]] = {}  # that the watcher makes now and then
-        # The latest step of each thread, task or greenlet. Steps do not nest: the outermost one counts.
+        # The latest step of each thread, task or greenlet.
         self.step: ContextVar[core.Step | None] = ContextVar("gpuprof_step", default=None)
         self._start_process()
 
     def _start_process(self) -> None:
         """All the state that a forked child begins anew."""
         self.log = StepLog(self.journal, self.settings.step_log_bytes * self.settings.step_log)
-        self._progress, self._expected, self._expected_on_device = (
-            Progress(),
-            ExpectedTimes(),
-            ExpectedTimes(),
-        )
-        self.capturer = Capturer(self.settings, self.journal, self.layers, self._progress)
-        self._run_queue = RunQueue(self._expected)
+        self.progress = core.Progress()
+        self._expected, self._expected_on_device = ExpectedTimes(), ExpectedTimes()
+        self.capturer = Capturer(self.settings, self.journal, self.layers, self.progress)
+        self._run_queue = RunQueue(self.progress, self._expected)
         self._device_fuse = Fuse(self.journal, "timing steps on the GPU")
         self._lock = threads.RLock()
         self._device: DeviceTimer | None = None
@@ -61,8 +60,9 @@ class Recorder:
         self._listener: Listener | None = None
         self._watcher: Watcher | None = None
         self._continued: core.Step | None = None
-        self._is_engine_worker = self._has_stages = False
-        core.clear_tally()
+        self._is_engine_worker = False
+        self._start_counting()
+        core.count_steps(self.progress, self, self.step, self._expected.ended)
         core.set_condition(NO_RANK_YET, True)
         core.set_condition(HAS_DEVICE, False)
 
@@ -76,62 +76,61 @@ class Recorder:
     def model_is(self, model: Any) -> None:
         self.layers.add_model(model)
 
-    def step_begins(self, source: StepSource, /, *args: Any, **kwargs: Any) -> core.Step | None:
-        """Returns None if this call is no step."""
-        if (outer := self.step.get()) is not None and outer.is_open:
-            return None
-        capturer, progress = self.capturer, self._progress
-        # An engine's steps are its scheduler's, which nothing compiles.
-        if (capturer.is_needed or not self._is_engine_worker) and self._is_building_a_graph():
-            return None
-        if (description := source.describe(*args, **kwargs)) is None:
-            return None
-        step = core.Step(description, source.stage, source)
-        if self._continued is not None:  # its second call never came
-            self._end(self._continued)
-        if step.is_real:
-            if not progress.count:
-                self._meet_first_step(source, isinstance(description, InferredStage))
-            progress.count = number = progress.count + 1
-            if number < _STEPS_PER_LOOK or not number % _STEPS_PER_LOOK:
-                self._look_around(step, number)
-            if capturer.is_needed:
-                capturer.step_begins(step, number)
-            step.begin(number, capturer.is_needed and capturer.is_recording, progress.is_idle)
-            before, progress.latest, progress.is_idle = progress.latest, step, False
-            if before is None or step.start_ns - before.end_ns > READ_EVERY_NS:
-                self._follow_a_gap(before, step)
-            if self._device is not None and not self._device.has_work_probes:
-                self._device_fuse.call(self._device.mark, step, False)
-        else:
-            self.idle()
-        self.step.set(step)
-        return step
+    def is_real_call(self) -> bool:
+        """Not one that builds a graph. An engine's steps are its scheduler's, which nothing compiles."""
+        if self._is_engine_worker and not self.progress.is_capturing:
+            return True
+        if self._device is not None or not self.progress.count:
+            return accelerator.is_real_execution()
+        return torch_api.torch is None or not torch_api.is_compiling_or_in_backward()
 
-    def step_returns(self, step: core.Step) -> None:
+    def step_begins(self, step: core.Step, description: Description) -> None:
+        """Before its clock starts."""
+        if self._continued is not None:  # its second call never came
+            self._end_continued(self._continued)
+        if not step.is_real:
+            self.idle()
+            return
+        if not self._has_met_a_step:
+            self._meet_first_step(step.source, isinstance(description, InferredStage))
+        if step.number >= self._next_look:
+            self._look_around(step)
+        if self.progress.is_capturing:
+            self.capturer.step_begins(step)
+            step.is_captured = self.capturer.is_recording
+        self._notice_gap(self.progress.latest, step)
+        marks_device = self._mark_device(step, is_work_probe=False)
+        self.progress.next_heard = self._next_look if self._is_engine_worker and not marks_device else 0
+
+    def step_goes_on(self, step: core.Step) -> None:
+        """Its first call has returned, and a later one belongs to it."""
         was_open, step.is_open = step.is_open, False
         if was_open and step.is_real:
-            try:
-                if self._device is not None and not self._device.has_work_probes:
-                    self._device_fuse.call(self._device.mark, step, False)
-                step.stop_clock()
-            finally:
-                if step.source.is_continued:
-                    self._continued = step
-                else:
-                    self._end(step)
-
-    def step_ends(self) -> None:
-        """The last call of a step that `is_continued` has returned."""
-        if (step := self._continued) is not None and step is self.step.get():
-            self.step_launches_work(is_work_probe=False)
+            self._continued, self.progress.next_heard = step, 0
+            self._mark_device(step, is_work_probe=False)
             step.stop_clock()
-            self._end(step)
 
-    def step_launches_work(self, is_work_probe: bool = True) -> None:
-        step, device = self._running_step(), self._device
-        if step is not None and device is not None and (is_work_probe or not device.has_work_probes):
-            self._device_fuse.call(device.mark, step, is_work_probe)
+    def step_is_over(self) -> None:
+        """That later call has returned."""
+        if (step := self._continued) is not None and step is self.step.get():
+            step.stop_clock()
+            self._mark_device(step, is_work_probe=False)
+            self._end_continued(step)
+
+    def step_has_ended(self, step: core.Step, was_off_cpu: bool) -> None:
+        if self._device is not None:
+            if not step.source.is_continued:
+                self._mark_device(step, is_work_probe=False)
+            self.collect_device_times(step)
+        if was_off_cpu:
+            self._run_queue.step_was_off_cpu(step)
+        if self.progress.is_capturing:
+            self._notice_slowness(step, step.end_ns - step.start_ns, self._expected)
+            self.capturer.step_ends(step.source.idle_follows)
+
+    def step_launches_work(self) -> None:
+        if (step := self._running_step()) is not None:
+            self._mark_device(step, is_work_probe=True)
 
     def step_replays_graph(self) -> None:
         if (step := self._running_step()) is not None:
@@ -140,26 +139,25 @@ class Recorder:
     def idle(self) -> None:
         """There is no work."""
         if (step := self.step.get()) is None or not step.is_open:
-            self._progress.is_idle = True
+            self.progress.is_idle = True
             core.log_idleness()
             self.collect_device_times()
-            if self.capturer.is_needed:
+            if self.progress.is_capturing:
                 self.capturer.suspend()
 
     def start_over(self) -> None:
         """What was taken for steps so far was something else."""
         self._abandon_step()
         self.capturer.start_over()
-        core.clear_tally()
         self.log.forget_steps()
         self._expected.clear()
-        self._progress.count, self._progress.latest, self._has_stages = 0, None, False
+        self._start_counting()
 
     def collect_device_times(self, ended: core.Step | None = None) -> None:
         if self._device is not None:
             for step, device_ns in self._device_fuse.call(self._device.collect, ended) or ():
                 step.set_device_time(device_ns)
-                self._progress.device_ns = device_ns
+                self.progress.device_ns = device_ns
                 self._notice_slowness(step, device_ns, self._expected_on_device)
                 self._expected_on_device.add(step, device_ns)
 
@@ -177,6 +175,12 @@ class Recorder:
         self._start_process()
         if was_recording:
             self.capturer.disown()  # nor may a live request start one
+
+    def _start_counting(self) -> None:
+        core.clear_tally()
+        self.progress.latest = None
+        self.progress.count = self.progress.next_heard = self._next_look = 0
+        self._has_met_a_step = self._has_stages = False
 
     def _let_go(self) -> None:
         self._abandon_step()
@@ -197,43 +201,39 @@ class Recorder:
             step if step is not None and step.is_real and (step.is_open or step is self._continued) else None
         )
 
-    def _is_building_a_graph(self) -> bool:
-        if self._device is not None or not self._progress.count:
-            return not accelerator.is_real_execution()
-        return torch_api.torch is not None and torch_api.is_compiling_or_in_backward()
-
-    def _end(self, step: core.Step) -> None:
-        step.end()
+    def _end_continued(self, step: core.Step) -> None:
         self._continued = None
-        if abs(step.off_cpu_ns - self._run_queue.off_cpu_ns) >= SHORTEST_CPU_WAIT_NS:
-            self._run_queue.step_was_off_cpu(step)
-        if self._device is not None:
-            self.collect_device_times(step)
-        if self.capturer.is_needed:
-            self._notice_slowness(step, step.end_ns - step.start_ns, self._expected)
-            self.capturer.step_ends(step.source.idle_follows)
-        self._expected.ended.append(step)
+        core.end_step(step)
+
+    def _mark_device(self, step: core.Step, is_work_probe: bool) -> bool:
+        """False if that is left to the `device_work` probes, or there is no GPU."""
+        if (device := self._device) is None or (device.has_work_probes and not is_work_probe):
+            return False
+        self._device_fuse.call(device.mark, step, is_work_probe)
+        return True
 
     def _notice_slowness(self, step: core.Step, duration_ns: int, expected: ExpectedTimes) -> None:
         is_awaited = self.capturer.awaits_slow_step and not step.is_captured
         if is_awaited and self._listener is not None and (expected_ns := expected.of(step)):
-            self._listener.tell_of_slow_step(step, duration_ns, expected_ns, self._progress.count)
+            self._listener.tell_of_slow_step(step, duration_ns, expected_ns, self.progress.count)
 
-    def _follow_a_gap(self, before: core.Step | None, step: core.Step) -> None:
-        if before is None or before.end_ns:
+    def _notice_gap(self, before: core.Step | None, step: core.Step) -> None:
+        if before is not None and not before.end_ns:
+            if before.is_open and before.thread == step.thread:
+                self.journal.warn(
+                    "overlapping-steps",
+                    "steps overlap on one thread: all are counted, but each one's time includes the others'",
+                )
+        elif before is None or monotonic_ns() - before.end_ns > READ_EVERY_NS:
             self._run_queue.log_wait(step.thread)  # or it would be put down to this step
-        elif before.is_open and before.thread == step.thread:
-            self.journal.warn(
-                "overlapping-steps",
-                "steps overlap on one thread: all are counted, but each one's time includes the others'",
-            )
 
-    def _look_around(self, step: core.Step, number: int) -> None:
+    def _look_around(self, step: core.Step) -> None:
+        self._next_look = step.number + (1 if step.number < _STEPS_PER_LOOK else _STEPS_PER_LOOK)
         if self._device is None and self.log.exists and (device := accelerator.module()) is not None:
-            self._device = DeviceTimer(device)
+            self._device, self.progress.are_ends_heard = DeviceTimer(device), True
             core.set_condition(HAS_DEVICE, True)
         self._has_stages = self._has_stages or step.stage != "other"
-        if number == _STEPS_BEFORE_ADVICE and not self._has_stages:
+        if step.number == _STEPS_BEFORE_ADVICE and not self._has_stages:
             hopeless = [str(w) for w in self.capturer.trigger.open_windows if w.stage not in ("any", "other")]
             if hopeless:
                 advice = f"the steps have no stage, so {', '.join(hopeless)} cannot fire: use --capture any:5"
@@ -245,6 +245,7 @@ class Recorder:
         if (ready := replace(ready, step_source=source.name, stages_inferred=is_inferred)) != self._ready:
             self._ready = ready
             self.journal.note(ready)
+        self._has_met_a_step = True
 
     def _become_worker(self, rank: Rank, step_source: str) -> WorkerReady:
         with self._lock:
@@ -271,7 +272,7 @@ class Recorder:
             "ending captures in time": self.capturer.ask_for_tick,
             **self.checks,
         }
-        sampler = OverrunSampler(self._progress, self._expected)
+        sampler = OverrunSampler(self.progress, self._expected)
         self._watcher = Watcher(self.journal, self._listener, sampler, duties)
 
 

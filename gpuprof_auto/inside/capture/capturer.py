@@ -24,7 +24,6 @@ from gpuprof_auto.inside.guard import Fuse, describe_error
 from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.spans.annotations import annotations
 from gpuprof_auto.inside.spans.layers import LayerSpans
-from gpuprof_auto.inside.steps.step import Progress
 from gpuprof_auto.rundir.control import Release
 from gpuprof_auto.rundir.records import StepRecord, WindowClosed, WindowsArmed
 from gpuprof_auto.settings.options import Settings
@@ -52,7 +51,7 @@ def _exclusive(
                 self._fuse.call(method, self, *args, **kwargs)
             finally:
                 self._busy = False
-                self.is_needed = self._owner is not None or not self.trigger.is_done
+                self._progress.is_capturing = self._owner is not None or not self.trigger.is_done
                 self.awaits_slow_step = self.trigger.awaits_slow_step
 
     @functools.wraps(method)
@@ -62,15 +61,17 @@ def _exclusive(
     return shielded
 
 
-def _record_of(step: core.Step, number: int) -> StepRecord:
-    return StepRecord(number, step.stage, step.batch_size, step.tokens)
+def _record_of(step: core.Step) -> StepRecord:
+    return StepRecord(step.number, step.stage, step.batch_size, step.tokens)
 
 
 class Capturer:
-    def __init__(self, settings: Settings, journal: Journal, layers: LayerSpans, progress: Progress) -> None:
+    def __init__(
+        self, settings: Settings, journal: Journal, layers: LayerSpans, progress: core.Progress
+    ) -> None:
         self._journal, self._progress = journal, progress
         self.trigger = Trigger()
-        self.is_needed = self.awaits_slow_step = False  # kept up to date, since every step asks
+        self.awaits_slow_step = False  # kept up to date, since every step asks
         self._requests: dict[str | None, range] = {}  # the indexes of each one's windows
         self._max_disk_bytes = settings.max_disk_bytes
         self._pieces, self._enclosing = PieceWriter(journal, layers), EnclosingOperators()
@@ -102,7 +103,7 @@ class Capturer:
     ) -> bool:
         """False if that step has already begun."""
         with self._changed:
-            self.is_needed = True  # a step that begins from here on waits for the lock
+            self._progress.is_capturing = True  # a step that begins from here on waits for the lock
             is_in_time = step_number is None or self._progress.count < step_number
             self.arm(request, settings, windows if is_in_time else ())
             return is_in_time
@@ -122,14 +123,14 @@ class Capturer:
         with self._changed:
             return [
                 (request, indexes.index(capture.window_index), capture.repeat_index)
-                for capture in self.trigger.fired_by(_record_of(step, step.number), slowness)
+                for capture in self.trigger.fired_by(_record_of(step), slowness)
                 for request, indexes in self._requests.items()
                 if capture.window_index in indexes
             ]
 
     @_exclusive
-    def step_begins(self, begun: core.Step, number: int) -> None:
-        step, idle_follows = _record_of(begun, number), begun.source.idle_follows
+    def step_begins(self, begun: core.Step) -> None:
+        step, idle_follows = _record_of(begun), begun.source.idle_follows
         if self._owner not in (None, threads.get_ident()):
             self._journal.warn(
                 "other-thread", "steps ran on a second thread during a capture, which holds only the first's"

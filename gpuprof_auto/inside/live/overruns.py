@@ -7,7 +7,6 @@ from types import FrameType
 
 from gpuprof_auto.inside import core
 from gpuprof_auto.inside.steps.expected import ExpectedTimes
-from gpuprof_auto.inside.steps.step import Progress
 from gpuprof_auto.rundir.step_log import STACK, STACKS
 
 _OVERRUN = 2  # times the expected time
@@ -20,7 +19,7 @@ _HIDDEN_FILES = (str(Path(__file__).parents[1]), "<gpuprof", "<frozen importlib"
 class OverrunSampler:
     """Samples a step again each time that its age doubles, and the gap after it once."""
 
-    def __init__(self, progress: Progress, expected: ExpectedTimes) -> None:
+    def __init__(self, progress: core.Progress, expected: ExpectedTimes) -> None:
         self._progress, self._expected = progress, expected
         self._sampled: core.Step | None = None
         self._sampled_after: core.Step | None = None

@@ -13,7 +13,7 @@ from gpuprof_auto.inside.steps.expected import ExpectedTimes
 from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, CPU_WAIT, PAUSES, SPANS
 
 _SHORTEST_COLLECTIVE_NS = 20_000  # NCCL's wait only orders two streams, and would fill the ring
-SHORTEST_CPU_WAIT_NS = 500_000
+_SHORTEST_CPU_WAIT_NS = 500_000
 READ_EVERY_NS = 50_000_000
 _OVERRUN = 1.5  # times the expected time
 
@@ -49,15 +49,14 @@ class RunQueue:
     that the program gets next.
     """
 
-    def __init__(self, expected: ExpectedTimes) -> None:
-        self._expected = expected
-        self.off_cpu_ns = 0  # of the step after which it was last read
+    def __init__(self, progress: core.Progress, expected: ExpectedTimes) -> None:
+        self._progress, self._expected = progress, expected
         self._thread = self._total_ns = self._read_ns = 0
 
     def step_was_off_cpu(self, step: core.Step) -> None:
         is_due = step.end_ns - self._read_ns >= READ_EVERY_NS
         if is_due or 0 < _OVERRUN * self._expected.of(step) < step.end_ns - step.start_ns - 1e6:
-            self.off_cpu_ns = step.off_cpu_ns
+            self._progress.off_cpu_ns = step.off_cpu_ns
             self.log_wait(step.thread)
 
     def log_wait(self, thread: int) -> None:
@@ -73,5 +72,5 @@ class RunQueue:
             return
         waited_ns = total_ns - self._total_ns if thread == self._thread else 0
         self._thread, self._total_ns = thread, total_ns
-        if waited_ns >= SHORTEST_CPU_WAIT_NS:
+        if waited_ns >= _SHORTEST_CPU_WAIT_NS:
             core.log_span(PAUSES, _CPU_NAME, self._read_ns - waited_ns)

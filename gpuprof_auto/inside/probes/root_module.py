@@ -72,13 +72,13 @@ class RootModuleSteps:
     def _begin(self, /, *args: Any, **kwargs: Any) -> _Call | None:
         if (outer := self._outer.get()) is not None and outer.is_open:
             return None
-        self._outer.set(root := _Call(False, self._recorder.step_begins(self._source, *args, **kwargs)))
+        self._outer.set(root := _Call(False, core.begin_step(self._source, *args, **kwargs)))
         return root
 
     def _end(self, root: _Call) -> None:
         root.is_open = False
         if root.step is not None:
-            self._recorder.step_returns(root.step)
+            core.step_returns(root.step)
 
     def _describe(self, module: Any, /, *args: Any, **kwargs: Any) -> Description | None:
         size = self._size(module)

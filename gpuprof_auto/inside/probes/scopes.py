@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+from gpuprof_auto.inside import core
 from gpuprof_auto.inside.core.conditions import ALWAYS, HAS_DEVICE, NO_LOG_YET, NO_RANK_YET
 from gpuprof_auto.inside.guard import Fuse
 from gpuprof_auto.inside.probes.phases import Phases
@@ -92,7 +93,8 @@ class Instrumentation:
         if probe.is_step:
             source = self._step_source()
             emitted = partial(_engine_emits, probe.step_emitted_if, probe.step_nvtx_emitted_if)
-            step = Scope(self._fuse, partial(recorder.step_begins, source), recorder.step_returns)
+            returns = recorder.step_goes_on if source.is_continued else core.step_returns
+            step = Scope(self._fuse, partial(core.begin_step, source), returns)
             self._fuse.on_blow.append(recorder.idle)  # no further step will end the capture
             scopes = [step, *filter(None, [span]), StepLabel(recorder, source, emitted)]
         elif span and probe.phase:
@@ -117,7 +119,7 @@ class Instrumentation:
         if probe.model_after:
             yield self._hook(probe.model_after, recorder.model_is, extent=Extent.RESULT)
         if probe.ends_step:
-            yield self._event(probe.ends_step, recorder.step_ends, extent=Extent.RESULT)
+            yield self._event(probe.ends_step, recorder.step_is_over, extent=Extent.RESULT)
         if probe.idle_after:
             yield self._event(probe.idle_after, recorder.idle, extent=Extent.RESULT)
 
@@ -170,7 +172,7 @@ class Instrumentation:
         return True
 
     def _warn_of_forward_thread(self) -> None:
-        if self._recorder.capturer.is_needed:
+        if self._recorder.progress.is_capturing:
             self._recorder.journal.warn(
                 "forward-thread",
                 f"this {self._source_name} runs the forward on another thread, so a capture misses its"

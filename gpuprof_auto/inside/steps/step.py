@@ -1,10 +1,10 @@
-"""Where steps come from, and how far a process has come with them. A step itself is the core's."""
+"""Where steps come from. A step itself is the core's."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpuprof_auto.inside import core, torch_api
+from gpuprof_auto.inside import torch_api
 
 Description = Mapping[str, Any]  # what a `describe` hook returns
 
@@ -16,16 +16,6 @@ class StepSource:
     stage: str = "other"  # unless the description gives one
     is_continued: bool = False  # by another call, after which a probe ends the step
     idle_follows: bool = False  # the engine reports idleness, so a capture can take in the step's results
-
-
-@dataclass(slots=True)
-class Progress:
-    """The Recorder writes it, and other threads read it."""
-
-    count: int = 0
-    latest: core.Step | None = None
-    is_idle: bool = False
-    device_ns: int = 0  # of the latest step that the device has finished
 
 
 class InferredStage(dict[str, Any]):

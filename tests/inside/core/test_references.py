@@ -3,7 +3,7 @@
 import ast
 
 PROGRAM = """
-    import contextlib, gc, sys, tracemalloc
+    import collections, contextlib, contextvars, gc, itertools, sys, tracemalloc
     from gpuprof_auto.inside import core
     from gpuprof_auto.rundir.step_log import PAUSES, SPANS, STACK, STACKS
 
@@ -39,16 +39,30 @@ PROGRAM = """
                         pass
         core.enter((scope(None, answer, answer),), 1, argument)  # never left
 
+    class Source:
+        stage, is_real, step_begins, step_has_ended = "other", True, ignore, ignore
+        def describe(self, change, key): return change if change is None else describe | change()
+        def is_real_call(self): return self.is_real
+
+    source, progress, current = Source(), core.Progress(), contextvars.ContextVar("step", default=None)
+
     def steps():
+        core.count_steps(progress, source, current, collections.deque(maxlen=1))
         for change in ({}, {"context": late}, {"context": fail}, {"context": answer}, {"stage": token},
                        {"tokens": argument}, {"warmup": argument}):
-            with contextlib.suppress(TypeError, ValueError):
-                step = core.Step(describe | change, "other", argument)
-                step.device_marks = token
-                step.begin(size, False, True)
-                step.stop_clock()
-                step.end()
-                step.set_device_time(size)
+            for progress.is_capturing, progress.next_heard in ((True, 0), (False, 2**60)):
+                for source.step_begins, source.step_has_ended in itertools.product((answer, fail), repeat=2):
+                    with contextlib.suppress(TypeError, ValueError):
+                        step = core.begin_step(source, change.copy, key=argument)
+                        core.begin_step(source, change.copy, key=argument)  # nested
+                        step.device_marks = token
+                        core.step_returns(step)
+                        step.stop_clock()
+                        step.set_device_time(size)
+        progress.next_heard = 0
+        for source.is_real, change in ((False, dict), (True, None), (True, fail)):
+            with contextlib.suppress(ValueError):
+                core.begin_step(source, change, key=argument)
 
     def records():
         core.start_log(claim)
@@ -76,6 +90,7 @@ PROGRAM = """
     def counts():
         gc.collect()
         held = [argument, token, memory, size, describe, namespace, answer, ignore, fail, late, claim]
+        held += [source, progress, current]
         return sum(map(sys.getrefcount, held)), tracemalloc.get_traced_memory()[0]
 
     leaked, gained = [], {}

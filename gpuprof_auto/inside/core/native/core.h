@@ -81,6 +81,33 @@ extern PyTypeObject ScopeType, EnteredType;
 int prepare_scopes(void);
 
 /* steps.c */
+typedef volatile struct {
+    int64_t end_ns, cpu_ns, device_ns, number;
+    uint32_t batch_size, tokens, context;
+    uint8_t stage, is_captured, follows_idle, graph_replays;
+    uint64_t thread;
+    int64_t start_ns;
+} StepRecord;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *source, *stage, *batch_size, *tokens, *context, *mode, *late_context, *device_marks;
+    long long number, start_ns, end_ns, cpu_start_ns, off_cpu_ns, graph_replays;
+    unsigned long thread;
+    char is_real, is_open, is_captured, is_labelled, stage_code;
+    int log_number;
+    StepRecord *record;
+} Step;
+
 extern PyMethodDef step_functions[];
 extern PyTypeObject StepType;
 int prepare_steps(void);
+Step *new_step(PyObject *description, PyObject *default_stage, PyObject *source);
+void log_step_start(Step *step, bool follows_idle);
+bool stop_step_clock(Step *step);
+void log_step_end(Step *step);
+
+/* progress.c */
+extern PyMethodDef progress_functions[];
+extern PyTypeObject ProgressType;
+int prepare_progress(void);

@@ -5,24 +5,6 @@
 enum { STAGES = 4, SPANS_BETWEEN_STEPS = 1000, UNKNOWN = -1 };
 enum { STAGE, BATCH_SIZE, TOKENS, CONTEXT, MODE, WARMUP, KEYS };
 
-typedef volatile struct {
-    int64_t end_ns, cpu_ns, device_ns, number;
-    uint32_t batch_size, tokens, context;
-    uint8_t stage, is_captured, follows_idle, graph_replays;
-    uint64_t thread;
-    int64_t start_ns;
-} StepRecord;
-
-typedef struct {
-    PyObject_HEAD
-    PyObject *source, *stage, *batch_size, *tokens, *context, *mode, *late_context, *device_marks;
-    long long number, start_ns, end_ns, cpu_start_ns, off_cpu_ns, graph_replays;
-    unsigned long thread;
-    char is_real, is_open, is_captured, is_labelled, stage_code;
-    int log_number;
-    StepRecord *record;
-} Step;
-
 /* As in rundir/tally.py. The file only ever gets a copy, since it may be emptied at any time. */
 static struct {
     int64_t steps, largest_batch, most_tokens, tokens, wall_ns;
@@ -93,28 +75,23 @@ static bool describe(Step *self, PyObject *description, PyObject *default_stage)
     return is_real >= 0 && is_size(self->batch_size) && is_size(self->tokens) && is_size(self->context);
 }
 
-static PyObject *Step_new(PyObject *type, PyObject *const *args, size_t count, PyObject *keywords)
+Step *new_step(PyObject *given, PyObject *default_stage, PyObject *source)
 {
-    if (PyVectorcall_NARGS(count) != 3 || keywords)
-        return PyErr_Format(PyExc_TypeError, "Step() takes a description, a default stage and a source");
     PyObject *description =
-        PyDict_CheckExact(args[0]) ? Py_NewRef(args[0]) : PyObject_CallOneArg((PyObject *)&PyDict_Type, args[0]);
+        PyDict_CheckExact(given) ? Py_NewRef(given) : PyObject_CallOneArg((PyObject *)&PyDict_Type, given);
     Step *self = description ? (Step *)PyType_GenericAlloc(&StepType, 0) : NULL;
     if (self) {
-        self->source = Py_NewRef(args[2]);
-        if (!describe(self, description, args[1]))
+        self->source = Py_NewRef(source);
+        self->thread = (unsigned long)pthread_self();
+        if (!describe(self, description, default_stage))
             Py_CLEAR(self);
     }
     Py_XDECREF(description);
-    return (PyObject *)self;
+    return self;
 }
 
-static PyObject *Step_begin(Step *self, PyObject *const *args, Py_ssize_t count)
+void log_step_start(Step *self, bool follows_idle)
 {
-    if (count != 3)
-        return PyErr_Format(PyExc_TypeError, "begin() takes a number and two flags");
-    if ((self->number = PyLong_AsLongLong(args[0])) == -1 && PyErr_Occurred())
-        return NULL;
     int64_t batch_size = size_or(self->batch_size, 0), tokens = size_or(self->tokens, 0);
     int stage = self->stage_code;
     totals[stage].steps++;
@@ -124,8 +101,6 @@ static PyObject *Step_begin(Step *self, PyObject *const *args, Py_ssize_t count)
 
     StepRecord *record = self->record = take_slot(STEPS, sizeof(StepRecord));
     self->log_number = log_number;
-    self->is_captured = args[1] == Py_True;
-    self->thread = (unsigned long)pthread_self();
     self->cpu_start_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
     busy_since_ns = self->start_ns = now_ns();
     spans_until_idle = INT64_MAX;
@@ -142,30 +117,34 @@ static PyObject *Step_begin(Step *self, PyObject *const *args, Py_ssize_t count)
         record->context = logged_size(self->context);
         record->stage = stage;
         record->is_captured = self->is_captured;
-        record->follows_idle = args[2] == Py_True;
+        record->follows_idle = follows_idle;
         record->graph_replays = 0;
         record->thread = self->thread;
         record->start_ns = self->start_ns;
     }
-    Py_RETURN_NONE;
 }
 
-static PyObject *Step_stop_clock(Step *self, PyObject *unused)
+bool stop_step_clock(Step *self)
 {
     busy_since_ns = self->end_ns = now_ns();
     self->off_cpu_ns = self->end_ns - clock_ns(CLOCK_THREAD_CPUTIME_ID);
     if (!self->late_context)
-        Py_RETURN_NONE;
+        return true;
     PyObject *ask = self->late_context;
     self->late_context = NULL;
     PyObject *context = PyObject_CallNoArgs(ask);
     Py_DECREF(ask);
     if (!context || !is_size(context)) {
         Py_XDECREF(context);
-        return NULL;
+        return false;
     }
     Py_SETREF(self->context, context);
-    Py_RETURN_NONE;
+    return true;
+}
+
+static PyObject *Step_stop_clock(Step *self, PyObject *unused)
+{
+    return stop_step_clock(self) ? Py_NewRef(Py_None) : NULL;
 }
 
 /* Not after a fork, or once the ring has come round. */
@@ -177,7 +156,7 @@ static StepRecord *record_of(Step *self, int64_t time_ns)
     return self->record->start_ns == self->start_ns ? self->record : NULL;
 }
 
-static PyObject *Step_end(Step *self, PyObject *unused)
+void log_step_end(Step *self)
 {
     int64_t time_ns = now_ns();
     StepRecord *record = record_of(self, time_ns);
@@ -190,7 +169,6 @@ static PyObject *Step_end(Step *self, PyObject *unused)
     spans_until_idle = SPANS_BETWEEN_STEPS;
     totals[(int)self->stage_code].wall_ns += self->end_ns - self->start_ns;
     write_tally(time_ns);
-    Py_RETURN_NONE;
 }
 
 static PyObject *Step_set_device_time(Step *self, PyObject *given)
@@ -223,12 +201,9 @@ PyTypeObject StepType = {
     .tp_name = "gpuprof_auto.inside.core._native.Step",
     .tp_basicsize = sizeof(Step),
     .tp_flags = Py_TPFLAGS_DEFAULT,
-    .tp_vectorcall = Step_new,
     .tp_dealloc = (destructor)Step_dealloc,
     .tp_methods = (PyMethodDef[]){
-        {"begin", FUNCTION(Step_begin), METH_FASTCALL, NULL},
         {"stop_clock", FUNCTION(Step_stop_clock), METH_NOARGS, NULL},
-        {"end", FUNCTION(Step_end), METH_NOARGS, NULL},
         {"set_device_time", FUNCTION(Step_set_device_time), METH_O, NULL},
         {0},
     },
@@ -240,13 +215,13 @@ PyTypeObject StepType = {
         MEMBER(context, T_OBJECT_EX, READONLY),
         MEMBER(mode, T_OBJECT_EX, READONLY),
         MEMBER(is_real, T_BOOL, READONLY),
-        MEMBER(is_captured, T_BOOL, READONLY),
         MEMBER(number, T_LONGLONG, READONLY),
         MEMBER(thread, T_ULONG, READONLY),
         MEMBER(start_ns, T_LONGLONG, READONLY),
         MEMBER(end_ns, T_LONGLONG, READONLY),
         MEMBER(off_cpu_ns, T_LONGLONG, READONLY),
         MEMBER(is_open, T_BOOL, 0),
+        MEMBER(is_captured, T_BOOL, 0),
         MEMBER(is_labelled, T_BOOL, 0),
         MEMBER(graph_replays, T_LONGLONG, 0),
         MEMBER(device_marks, T_OBJECT, 0),

@@ -1,6 +1,7 @@
 """The core in Python. Its docstrings hold for the native core too."""
 
 from gpuprof_auto.inside.core.twin.faults import guard, has_faulted, uninstall_sigbus, write
+from gpuprof_auto.inside.core.twin.progress import Progress, begin_step, count_steps, end_step, step_returns
 from gpuprof_auto.inside.core.twin.rings import (
     log_idleness,
     log_record,
@@ -15,11 +16,15 @@ from gpuprof_auto.inside.core.twin.steps import Step, clear_tally, use_tally
 
 __all__ = [
     "Entered",
+    "Progress",
     "Scope",
     "Step",
     "after_shield",
+    "begin_step",
     "call_on_main_thread",
     "clear_tally",
+    "count_steps",
+    "end_step",
     "enter",
     "guard",
     "has_faulted",
@@ -32,6 +37,7 @@ __all__ = [
     "set_condition",
     "shielded",
     "start_log",
+    "step_returns",
     "uninstall_sigbus",
     "use_tally",
     "wait_for_news",

@@ -23,9 +23,9 @@ _tally = memoryview(array("q", _totals))  # it only ever gets a copy, since the 
 
 
 class Step:
-    """Checks what a `describe` hook gave. `source`, `is_labelled` and `device_marks` are for its owner."""
+    """Checks what a `describe` hook gave. The Recorder sets `is_captured`, before the step is logged."""
 
-    number = thread = start_ns = end_ns = graph_replays = _slot = 0
+    number = start_ns = end_ns = graph_replays = _slot = 0
     off_cpu_ns = 0  # the time that its thread has not been running, from an arbitrary start
     is_captured = is_labelled = False
     device_marks: Any = None
@@ -34,6 +34,7 @@ class Step:
     def __init__(self, description: Mapping[str, Any], default_stage: str, source: Any) -> None:
         value_of = description.get
         self.source, self.is_open, self.is_real = source, True, not value_of("warmup")
+        self.thread = get_ident()
         self.stage: str = value_of("stage", default_stage)
         self.batch_size: int | None = value_of("batch_size")
         self.tokens: int | None = value_of("tokens")
@@ -47,7 +48,7 @@ class Step:
             if size is not None and not (type(size) is int and 0 <= size < 2**40):
                 raise TypeError(_BAD_SIZE)
 
-    def begin(self, number: int, is_captured: bool, follows_idle: bool) -> None:
+    def log_start(self, follows_idle: bool) -> None:
         """Writes the record. Then only single fields change, its end last, so a kill tears nothing."""
         stage = STAGES.index(self.stage)
         batch_size, tokens, context, row = self.batch_size, self.tokens, self.context, stage * _ROW
@@ -60,17 +61,16 @@ class Step:
                 _totals[row + 2] = tokens
         _tally[:] = _totals
         self._slot, self._log, self._row = rings.take_slot(STEPS, STEP.size), rings.memory, row
-        self.number, self.is_captured, self.thread = number, is_captured, get_ident()
         self._cpu_start_ns, self.start_ns = thread_time_ns(), monotonic_ns()
         rings.set_busy(self.start_ns, is_between_steps=False)
         if self._slot:
             # fmt: off
             STEP.pack_into(
-                self._log, self._slot, 0, 0, UNKNOWN_NS, number,
+                self._log, self._slot, 0, 0, UNKNOWN_NS, self.number,
                 UNKNOWN_COUNT if batch_size is None or batch_size > UNKNOWN_COUNT else batch_size,
                 UNKNOWN_COUNT if tokens is None or tokens > UNKNOWN_COUNT else tokens,
                 UNKNOWN_COUNT if context is None or context > UNKNOWN_COUNT else context,
-                stage, is_captured, follows_idle, 0, self.thread, self.start_ns,
+                stage, self.is_captured, follows_idle, 0, self.thread, self.start_ns,
             )
             # fmt: on
 
@@ -84,7 +84,7 @@ class Step:
                 raise TypeError(_BAD_SIZE)
             self.context = context
 
-    def end(self) -> None:
+    def log_end(self) -> None:
         if record := self._record():
             if self.context is not None:
                 record.cast("I")[_CONTEXT // 4] = min(self.context, UNKNOWN_COUNT)
