@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,11 @@ import pytest
 for name in [name for name in os.environ if name.startswith(("GPUPROF_", "SGLANG_"))]:
     if name != "GPUPROF_PURE_PYTHON":
         del os.environ[name]
+
+# A shell's background job and nohup ignore these, and the programs under test would inherit that.
+for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 pytest.register_assert_rewrite("tests.support", "tests.engines.servers")
 

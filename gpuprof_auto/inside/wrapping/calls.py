@@ -15,6 +15,8 @@ from gpuprof_auto.inside.wrapping.scope import Function, Scope
 # Its own names end in two underscores, to keep clear of the parameters'.
 _TEMPLATE = """
 def wrap(function__, scopes__, result_scopes__, leading__):
+    span__ = scopes__ and scopes__[0]
+
     def {name}({parameters}):
         if torch_api__.is_dynamo_tracing():
             return function__({arguments})
@@ -34,20 +36,18 @@ _REPLACE = f"if (replacement__ := {_NOTIFY}) is not None: return replacement__"
 
 # `enter` and `leave` of the twin, written out for one span that nothing traces.
 _TWIN_SHORTCUT = """
-        if not (
-            scopes__[0].when & twin__.conditions or twin__.profiler_namespace["_is_profiler_enabled"]
-        ):
+        if not (span__.when & twin__.conditions or twin__.profiler_namespace["_is_profiler_enabled"]):
             if (
-                rings__.claim is None or (name__ := scopes__[0].name) < 0
+                rings__.claim is None or (name__ := span__.name) < 0
                 or not (slot__ := next__(rings__.span_slots, 0) or rings__.take_span_slot())
             ):
                 return function__({arguments})
-            log__, thread__, start__ = rings__.memory, rings__.get_ident(), rings__.now_ns()
-            rings__.pack_span(log__, slot__, 0, thread__, name__, start__)
+            log__ = rings__.memory
+            pack_span__(log__, slot__, 0, thread__ := get_ident__(), name__, start__ := now_ns__())
             try:
                 return function__({arguments})
             finally:
-                rings__.pack_span(log__, slot__, rings__.now_ns(), thread__, name__, start__)
+                pack_span__(log__, slot__, now_ns__(), thread__, name__, start__)
 """
 _ANY_ARGUMENTS = "*args, **kwargs"
 _NAMESPACE: dict[str, Any] = {"torch_api__": torch_api, "core__": core}
@@ -56,6 +56,7 @@ if core.why_not_native:
     from gpuprof_auto.inside.core.twin import rings, scopes, shield
 
     _NAMESPACE |= {"twin__": scopes, "rings__": rings, "next__": next}
+    _NAMESPACE |= {f"{name}__": vars(rings)[name] for name in ("pack_span", "get_ident", "now_ns")}
     for _code in (*shield.entry_points, rings.take_span_slot.__code__, scopes.Entered.__enter__.__code__):
         torch_api.keep_dynamo_out_of(_code, with_callees=True)
 

@@ -50,7 +50,15 @@ void lower_shield(void);
 
 /* faults.c */
 extern PyMethodDef fault_functions[];
-void before_writing(int64_t time_ns);
+extern volatile int64_t next_look_ns;
+extern pthread_t latest_writer;
+void claim_sigbus(int64_t time_ns);
+
+static inline void before_writing(int64_t time_ns)
+{
+    if (time_ns >= next_look_ns || pthread_self() != latest_writer)
+        claim_sigbus(time_ns);
+}
 
 /* rings.c. Records are laid out as in rundir/step_log.py. */
 enum { STEPS, SPANS, IDLE_SPANS, PAUSES, STACKS, RINGS };

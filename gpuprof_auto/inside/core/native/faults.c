@@ -16,9 +16,9 @@ static volatile struct {
 } mappings[MOST_MAPPINGS];
 static struct sigaction programs_action;
 static volatile bool is_passed_on;
-static volatile int64_t next_look_ns;
+volatile int64_t next_look_ns;
 
-static pthread_t latest_writer;
+pthread_t latest_writer;
 
 static bool replace_mapping_at(char *address)
 {
@@ -55,10 +55,8 @@ static bool is_installed(struct sigaction *current)
 }
 
 /* A library may install a handler at any time, and a fault in a thread that blocks the signal is fatal. */
-void before_writing(int64_t time_ns)
+void claim_sigbus(int64_t time_ns)
 {
-    if (time_ns < next_look_ns && pthread_self() == latest_writer)
-        return;
     struct sigaction current, ours = {.sa_sigaction = on_sigbus, .sa_flags = SA_SIGINFO | SA_ONSTACK};
     if (!is_installed(&current)) {
         programs_action = current;
