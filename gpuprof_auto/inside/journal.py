@@ -1,5 +1,6 @@
 """This process's folder in the run directory, the journal in it, and warnings."""
 
+import errno
 import os
 import platform
 import select
@@ -15,6 +16,7 @@ from gpuprof_auto.rundir.records import ProcessStarted, Record, Warned, encode
 
 _LEDGER_UNIT = 4096  # what one byte of the ledger stands for
 _FOLDER_BYTES = 5 << 14  # five inodes, and ext4 has one for each 16 KiB
+NO_DESCRIPTOR = (errno.EMFILE, errno.ENFILE)  # which a busy server may lack for a moment
 
 
 class Journal:
@@ -32,7 +34,8 @@ class Journal:
         self._folder: ProcessFolder | None = None
         self._is_admitted: bool | None = None
         self._is_engine_worker = False
-        self._lock = threads.RLock()
+        self._unwritten: list[Record] = []
+        self.lock = threads.RLock()  # the step log's too: a garbage collection could take two in any order
 
     def is_kept(self) -> bool:
         """False without a run directory, and once earlier processes have taken all the room in it."""
@@ -47,9 +50,11 @@ class Journal:
                 )
         return self.run is not None and bool(self._is_admitted)
 
-    def admit_engine_worker(self) -> None:
-        """There are few of them, and they are what the run is for."""
-        self._is_admitted = self._is_engine_worker = True
+    def admit_engine_worker(self) -> bool:
+        """They are what the run is for. False if so many have come and gone that it counts as any process."""
+        if self.run is None or not self._is_full_of_ended_logs(self.run):
+            self._is_admitted = self._is_engine_worker = True
+        return self._is_engine_worker
 
     def count_disk(self, size_bytes: int) -> None:
         if self.run is not None and not self._is_engine_worker:
@@ -59,7 +64,7 @@ class Journal:
     def folder(self) -> ProcessFolder:
         if self.run is None or not self.is_kept():
             raise FileNotFoundError("this process has no place in a run directory")
-        with self._lock:
+        with self.lock:
             if self._folder is None:
                 self._folder = self.run.new_process_folder()
                 with suppress(OSError):  # some file systems have no locks
@@ -78,7 +83,7 @@ class Journal:
 
     def note(self, record: Record) -> None:
         try:
-            self.append(record)
+            self._append_soon(record)
         except OSError as error:
             self.warn("cannot-write", f"cannot write to the run directory: {error.strerror}")
 
@@ -88,9 +93,36 @@ class Journal:
             return
         self._warned.add((name, message))
         with suppress(OSError):
-            self.append(Warned(name, message))
+            self._append_soon(Warned(name, message))
         if self._is_first_in_run(f"{name} {message}"):
             say(f"warning: {message}{shown_only} [{name}]")
+
+    def catch_up(self) -> None:
+        """Writes what had to wait for a descriptor."""
+        with self.lock, suppress(OSError):
+            while self._unwritten:
+                self.append(self._unwritten[0])
+                del self._unwritten[0]
+
+    def _append_soon(self, record: Record) -> None:
+        self.catch_up()
+        try:
+            self.append(record)
+        except OSError as error:
+            if error.errno not in NO_DESCRIPTOR:
+                raise
+            self._unwritten.append(record)
+
+    def _is_full_of_ended_logs(self, run: RunDirectory) -> bool:
+        """Half of the limit is what other processes may have taken."""
+        taken_bytes = 0
+        for folder in run.process_folders():
+            with suppress(OSError):
+                if folder.local_pid is not None and not folder.is_alive():
+                    taken_bytes += _FOLDER_BYTES + folder.step_log.stat().st_blocks * 512
+            if taken_bytes > 2 * self._max_disk_bytes:
+                return True
+        return False
 
     def _has_room(self, run: RunDirectory) -> bool:
         try:
@@ -110,13 +142,24 @@ class Journal:
         return True
 
 
+def _stderr_file() -> tuple[int, int] | None:
+    try:
+        found = os.fstat(2)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
+
+
+_FIRST_STDERR = sys.__stderr__ and _stderr_file()
+
+
 def say(message: str) -> None:
-    """Unbuffered, and only if it can go at once.
+    """Unbuffered, only if it can go at once, and never into a file that has since got that descriptor.
 
     Text left in `sys.stderr` changes the exit status, a full pipe blocks, and a broken one may kill.
     """
     with suppress(OSError, ValueError):  # the program may have closed it
-        if sys.__stderr__ is not None:
+        if sys.__stderr__ is not None and _stderr_file() == _FIRST_STDERR:
             descriptor, poller = sys.__stderr__.fileno(), threads.poll()
             poller.register(descriptor, select.POLLOUT)
             if poller.poll(0) == [(descriptor, select.POLLOUT)]:

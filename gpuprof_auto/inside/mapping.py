@@ -4,9 +4,11 @@ Python's mmap keeps one, and closes it later even if the program has reused its 
 """
 
 import ctypes
+import errno
 import fcntl
 import mmap
 import os
+import resource
 import struct
 from pathlib import Path
 
@@ -27,6 +29,8 @@ class MappedFile:
 
     def __init__(self, path: Path, size: int) -> None:
         self._path, self._size = path, size
+        if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < size:  # trying would bring SIGXFSZ
+            raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
         path.unlink(missing_ok=True)
         with open(path, "x+b", buffering=0, opener=_private) as file:
             file.truncate(size)

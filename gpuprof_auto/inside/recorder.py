@@ -28,6 +28,7 @@ from gpuprof_auto.settings.options import Settings
 
 _STEPS_BEFORE_ADVICE = 3
 _STEPS_PER_LOOK = 64  # for a GPU, in a process that has none
+_MOST_CONTINUED = 1024
 
 
 class Recorder:
@@ -59,7 +60,7 @@ class Recorder:
         self._tally: Tally | None = None
         self._listener: Listener | None = None
         self._watcher: Watcher | None = None
-        self._continued: core.Step | None = None
+        self._continued: dict[core.Step, None] = {}  # those that await their later call, oldest first
         self._is_engine_worker = False
         self._start_counting()
         core.count_steps(self.progress, self, self.step, self._expected.ended)
@@ -68,8 +69,8 @@ class Recorder:
 
     def rank_is(self, rank: Rank, engine: str) -> None:
         """This process is a worker of an engine. Any other becomes a worker at its first step."""
-        self.journal.admit_engine_worker()
-        self.log.reserve_whole()
+        if self.journal.admit_engine_worker():
+            self.log.reserve_whole()
         self._is_engine_worker = True
         self._become_worker(rank, engine)
 
@@ -86,8 +87,8 @@ class Recorder:
 
     def step_begins(self, step: core.Step, description: Description) -> None:
         """Before its clock starts."""
-        if self._continued is not None:  # its second call never came
-            self._end_continued(self._continued)
+        if (before := self.step.get()) in self._continued:  # its later call never came
+            self._end_continued(before)
         if not step.is_real:
             self.idle()
             return
@@ -100,19 +101,22 @@ class Recorder:
             step.is_captured = self.capturer.is_recording
         self._notice_gap(self.progress.latest, step)
         marks_device = self._mark_device(step, is_work_probe=False)
-        self.progress.next_heard = self._next_look if self._is_engine_worker and not marks_device else 0
+        are_plain = self._is_engine_worker and not marks_device and not self._continued
+        self.progress.next_heard = self._next_look if are_plain else 0
 
     def step_goes_on(self, step: core.Step) -> None:
         """Its first call has returned, and a later one belongs to it."""
         was_open, step.is_open = step.is_open, False
         if was_open and step.is_real:
-            self._continued, self.progress.next_heard = step, 0
+            if len(self._continued) >= _MOST_CONTINUED:
+                self._end_continued(next(iter(self._continued)))
+            self._continued[step], self.progress.next_heard = None, 0
             self._mark_device(step, is_work_probe=False)
             step.stop_clock()
 
     def step_is_over(self) -> None:
         """That later call has returned."""
-        if (step := self._continued) is not None and step is self.step.get():
+        if (step := self.step.get()) in self._continued:
             step.stop_clock()
             self._mark_device(step, is_work_probe=False)
             self._end_continued(step)
@@ -191,19 +195,19 @@ class Recorder:
             self._tally.close()
 
     def _abandon_step(self) -> None:
-        self._continued = None
+        self._continued.clear()
         if (step := self.step.get()) is not None:
             step.is_open = False
 
     def _running_step(self) -> core.Step | None:
         step = self.step.get()
         return (
-            step if step is not None and step.is_real and (step.is_open or step is self._continued) else None
+            step if step is not None and step.is_real and (step.is_open or step in self._continued) else None
         )
 
     def _end_continued(self, step: core.Step) -> None:
-        self._continued = None
-        core.end_step(step)
+        if not self._continued.pop(step, True):  # else another thread has
+            core.end_step(step)
 
     def _mark_device(self, step: core.Step, is_work_probe: bool) -> bool:
         """False if that is left to the `device_work` probes, or there is no GPU."""
@@ -268,6 +272,7 @@ class Recorder:
         self._listener = Listener(self.capturer, self.journal, control, folder.path.name, rank)
         duties = {
             "the heartbeat": self._tally.beat,
+            "writing the journal": self.journal.catch_up,
             "checking the step log": self.log.replace_if_lost,
             "ending captures in time": self.capturer.ask_for_tick,
             **self.checks,

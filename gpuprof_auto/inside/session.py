@@ -43,6 +43,7 @@ class Session:
         self._is_closed = False
 
     def start(self) -> None:
+        self._undo.callback(core.uninstall_sigbus)
         self._signals.install(self._undo)
         self._undo.callback(self._recorder.close)
         own, engines = self._recorder.settings.user_tables(), engine_tables(plug_in_tables(self.journal))
@@ -77,6 +78,10 @@ class Session:
         self._recorder.collect_device_times()
         self._recorder.log.replace_if_lost()
         self._check_probes()
+        self.journal.catch_up()
+        # A module that we kept alive would have its globals set to None before its objects' finalizers ran.
+        for table in self._own_tables:
+            table.detach()
 
     def _check_probes(self) -> None:
         for table in self._own_tables:

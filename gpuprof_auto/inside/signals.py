@@ -24,6 +24,7 @@ _Handler = Callable[[int, FrameType | None], object]
 class SignalHandlers:
     def __init__(self) -> None:
         self._held: dict[int, _Handler] = {}
+        self._is_delivering = False
         self._set, self._get = _signal.signal, _signal.getsignal
 
     def install(self, undo: ExitStack) -> None:
@@ -43,13 +44,20 @@ class SignalHandlers:
         self._held.clear()
 
     def receive(self, handler: _Handler, number: int, frame: FrameType | None) -> None:
-        is_second_ctrl_c = number == signal.SIGINT and number in self._held
-        if core.is_shielded(frame) and not is_second_ctrl_c:
-            self._held[number] = handler
-            core.after_shield(self._deliver)
-        else:
+        if not core.is_shielded(frame):
             self._held.pop(number, None)
             handler(number, frame)
+            return
+        # Python makes one pending call at a time, so nothing could be delivered during a delivery.
+        if self._is_delivering or (number == signal.SIGINT and number in self._held):
+            try:
+                handler(number, frame)
+            except Exception as error:  # a fuse would take it for ours
+                handler = functools.partial(_raise, error)
+            else:
+                return
+        self._held[number] = handler
+        core.after_shield(self._deliver)
 
     def _deliver(self) -> None:
         frame = sys._getframe().f_back
@@ -57,10 +65,12 @@ class SignalHandlers:
             core.after_shield(self._deliver)
             return
         try:
+            self._is_delivering = True
             for number in list(self._held):
                 if handler := self._held.pop(number, None):
                     handler(number, frame)
         finally:
+            self._is_delivering = False
             if self._held:
                 core.call_on_main_thread(self._deliver)
 
@@ -69,7 +79,11 @@ class SignalHandlers:
 
     def _change_all(self, change: Callable[[Any], Any]) -> None:
         if threading.current_thread() is not threading.main_thread():
-            return
+            core.call_on_main_thread(functools.partial(core.shielded, self._change_on_main_thread, change))
+        else:
+            self._change_on_main_thread(change)
+
+    def _change_on_main_thread(self, change: Callable[[Any], Any]) -> None:
         sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(256)
         for number in range(1, signal.NSIG):
             if callable(handler := self._get(number)):
@@ -81,6 +95,10 @@ class SignalHandlers:
 
 class _Held(functools.partial[None]):
     """What Python has in place of a handler of the program's."""
+
+
+def _raise(error: Exception, number: int, frame: FrameType | None) -> None:
+    raise error
 
 
 def _unwrapped(handler: Any) -> Any:

@@ -15,6 +15,16 @@ def _original(module: str, name: str) -> Any:
 start_new_thread: Callable[[Callable[[], object], tuple[()]], int] = _original("_thread", "start_new_thread")
 get_ident: Callable[[], int] = _original("_thread", "get_ident")
 sleep: Callable[[float], None] = _original("time", "sleep")
-RLock = _original("_thread", "RLock")
 local = _original("_thread", "_local")
 poll = _original("select", "poll")
+
+
+class RLock(_original("_thread", "RLock")):  # type: ignore[misc]
+    """Python freezes daemon threads as it exits, perhaps with this held. From then on nobody waits for it."""
+
+    def __enter__(self) -> None:
+        self.acquire(not sys.is_finalizing())
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_owned():
+            self.release()

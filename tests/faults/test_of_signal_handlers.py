@@ -115,3 +115,64 @@ def test_the_program_finds_its_own_handlers_and_mask(project, unharmed):
         """,
     )
     assert unharmed(STEPS).stdout.startswith("True\nTrue ")
+
+
+def test_a_second_ctrl_c_does_not_wait_and_what_it_raises_arrives(project):
+    project.write("probes.toml", PROBES)
+    project.write(
+        "hooks.py",
+        """
+        import signal
+        def describe():
+            signal.raise_signal(signal.SIGINT), signal.raise_signal(signal.SIGINT)
+            print("hook ends")
+            return {}
+        """,
+    )
+    project.write(
+        "main.py",
+        """
+        import signal, time
+        def step(): time.sleep(0)
+        signal.signal(signal.SIGINT, lambda *_: print("handled") or 1 / 0)
+        try:
+            step()
+        except ZeroDivisionError:
+            print("caught")
+        """,
+    )
+    run = project.profile("--probes probes.toml")
+    assert (run.stdout, run.warnings) == ("handled\nhook ends\ncaught\n", [])
+
+
+def test_a_handler_that_had_to_wait_can_be_interrupted_in_turn(project):
+    project.write("probes.toml", PROBES)
+    project.write("hooks.py", "import signal\ndef describe(number): signal.raise_signal(number)")
+    project.write(
+        "main.py",
+        """
+        import signal, time
+        def step(number): time.sleep(0)
+        signal.signal(signal.SIGTERM, lambda *_: (step(signal.SIGUSR1), print("drained")))
+        signal.signal(signal.SIGUSR1, lambda *_: print("interrupted"))
+        step(signal.SIGTERM)
+        """,
+    )
+    assert project.profile("--probes probes.toml").stdout == "interrupted\ndrained\n"
+
+
+def test_uninstrument_on_another_thread_gives_the_handlers_back(project):
+    project.write(
+        "main.py",
+        STEP,
+        """
+        import gpuprof_auto, signal, threading, time
+        def caught(): return [line for line in open("/proc/self/status") if "SigCgt" in line][0].split()[1]
+        step()
+        threading.Thread(target=gpuprof_auto.uninstrument).start()
+        time.sleep(0.3), time.sleep(0)
+        print(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+        print(int(caught(), 16) >> (signal.SIGBUS - 1) & 1)
+        """,
+    )
+    assert project.profile(STEPS).stdout == "True\n0\n"

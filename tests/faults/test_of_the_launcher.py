@@ -119,21 +119,13 @@ def closing_fork(launcher, lock):
     ],
     ids=["SIGTERM", "Ctrl-C", "out of memory"],
 )
-def test_the_closing_work_is_cut_short_and_repeated(project, harm, message, with_ctrl_c):
+def test_the_closing_work_is_cut_short_and_repeated(project, harm, message):
     with held_at_the_start_of_its_closing_work(project) as (launcher, fork):
         harm(launcher, fork)
         assert launcher.wait(120) == 7
         assert any(message in line for line in launcher.stderr)
     (run := RunFolder(project.path / "run")).gpuprof("finish")
     assert_whole(run)
-
-
-@pytest.fixture
-def with_ctrl_c():
-    """A background job of a script starts with SIGINT ignored, and so would the launcher."""
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, earlier)
 
 
 def test_the_exit_status_outlives_a_launcher_that_is_killed_as_it_finishes(project):

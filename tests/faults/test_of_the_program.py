@@ -68,3 +68,18 @@ def test_asyncio_tasks_step_in_turns(project, unharmed):
     )
     run = unharmed("--capture decode:10 --span __main__:answer")
     assert (run.trace().steps, run.manifest["ranks"][0]["steps"]) == ([DECODE] * 10, {"decode": 20})
+
+
+@pytest.mark.parametrize("module", ["__main__", "engine"])
+def test_its_finalizers_at_exit_find_their_globals(project, unharmed, module):
+    code = """
+        import os
+        def step(): return "stepped"
+        class Last:
+            def __del__(self, step=step): print(os.sep, step())
+        last = Last()
+        step()
+        """
+    project.write("main.py", "import engine")
+    project.write("main.py" if module == "__main__" else "engine.py", code)
+    assert unharmed(f"--step-function={module}:step").stdout == "/ stepped\n"

@@ -8,15 +8,25 @@ import threading
 import time
 from contextlib import suppress
 
-from gpuprof_auto.inside import core, threads, torch_api
+from gpuprof_auto.inside import core, torch_api
 from gpuprof_auto.inside.core.conditions import LOGGING, NO_LOG_YET
 from gpuprof_auto.inside.core.names import names
-from gpuprof_auto.inside.journal import Journal
+from gpuprof_auto.inside.journal import NO_DESCRIPTOR, Journal
 from gpuprof_auto.inside.mapping import MappedFile
-from gpuprof_auto.rundir.step_log import PAGE, PAUSES, PROGRESS, STEPS, Header, progress_offset, share_out
+from gpuprof_auto.rundir.step_log import (
+    PAGE,
+    PAUSES,
+    PROGRESS,
+    RINGS,
+    STEPS,
+    Header,
+    progress_offset,
+    share_out,
+)
 
 _LARGEST_BLOCK = 128 << 10
 _NAMES = -1  # the last region
+_RETRY_AFTER_NS = 100_000_000
 
 
 class StepLog:
@@ -24,10 +34,10 @@ class StepLog:
 
     def __init__(self, journal: Journal, size: int) -> None:
         self._journal, self._size, self._regions = journal, size, share_out(size)
-        self._lock = threads.RLock()
+        self._lock = journal.lock
         self._file: MappedFile | None = None
         self._is_creating = self._is_reserved = False
-        self._names_written = self._names_bytes = self._steps_bytes = 0
+        self._names_written = self._names_bytes = self._next_try_ns = 0
         self._switch(is_on=size > 0 and journal.run is not None)
 
     @property
@@ -37,7 +47,7 @@ class StepLog:
     def create(self) -> None:
         """Other threads wait here. A finalizer that interrupts it goes on without the log."""
         with self._lock:
-            if self._is_creating or not core.holds(NO_LOG_YET):
+            if self._is_creating or not core.holds(NO_LOG_YET) or time.monotonic_ns() < self._next_try_ns:
                 return
             self._is_creating = True
             try:
@@ -46,7 +56,11 @@ class StepLog:
                 else:
                     self.close()
             except OSError as error:
-                self._give_up(error)
+                if error.errno in NO_DESCRIPTOR:
+                    self._next_try_ns = time.monotonic_ns() + _RETRY_AFTER_NS
+                    self._journal.warn("no-step-log", "the step log is off until a file can be opened")
+                else:
+                    self._give_up(error)
             finally:
                 self._is_creating = False
 
@@ -69,7 +83,8 @@ class StepLog:
 
     def forget_steps(self) -> None:
         if self._file is not None:
-            core.write(self._file.memory, self._regions[STEPS].offset, bytes(self._steps_bytes))
+            region = self._regions[STEPS]
+            core.write(self._file.memory, region.offset, bytes(min(self._claimed[STEPS], region.size)))
 
     def close(self) -> None:
         self._switch(is_on=False)
@@ -78,7 +93,7 @@ class StepLog:
         """Either way, it lets go of the file."""
         core.start_log(self._claim if is_on else None)
         core.set_condition(LOGGING | NO_LOG_YET, is_on)
-        names.on_new = bool
+        names.on_new, self._claimed = bool, [0] * len(RINGS)
         file, self._file, self._is_reserved = self._file, None, False
         if file is not None:
             file.detach()
@@ -91,21 +106,21 @@ class StepLog:
             self.create()
         with self._lock:
             self.replace_if_lost()
-            if (file := self._file) is None:
+            if (file := self._file) is None or claimed > self._claimed[ring]:  # that was of an earlier file
                 return None
             region = self._regions[ring]
             rounds, start = divmod(claimed, region.size)
             end = min(start + max(PAGE, min(claimed, _LARGEST_BLOCK)), region.size)
-            try:
-                if not rounds:
-                    self._reserve(file, region.offset + start, region.offset + end)
-            except OSError as error:
-                self._give_up(error)
-                return None
-            used = region.size if rounds else end
-            core.write(file.memory, progress_offset(ring), PROGRESS.pack(used, rounds > 0))
-            if ring == STEPS:
-                self._steps_bytes = used
+            if claimed == self._claimed[ring]:  # else another thread has had this block
+                try:
+                    if not rounds:
+                        self._reserve(file, region.offset + start, region.offset + end)
+                except OSError as error:
+                    self._give_up(error)
+                    return None
+                self._claimed[ring] += end - start
+                used = region.size if rounds else end
+                core.write(file.memory, progress_offset(ring), PROGRESS.pack(used, rounds > 0))
             file.load(region.offset + start, region.offset + end)
             return file.memory, region.offset + start, region.offset + end
 
@@ -118,7 +133,8 @@ class StepLog:
         header = Header(time.time_ns() - time.monotonic_ns(), _main_thread(), 0, self._regions)
         core.write(file.memory, 0, header.pack())
         core.set_condition(NO_LOG_YET, False)
-        self._names_written = self._names_bytes = self._steps_bytes = 0
+        self._names_written = self._names_bytes = 0
+        self._journal.catch_up()
         gc.callbacks.append(core.on_gc)
         names.on_new = self._write_names
         self._write_names()
@@ -136,10 +152,14 @@ class StepLog:
                 self._names_written, self._names_bytes = self._names_written + len(new), used
 
     def _reserve(self, file: MappedFile, start: int, end: int) -> None:
-        if not self._is_reserved:
-            with suppress(PermissionError):  # the program has changed its user, and the mapping works on
+        try:
+            if not self._is_reserved:
                 file.reserve(start, end)
                 self._journal.count_disk(end - start)
+        except OSError as error:
+            # The program has changed its user or lacks a descriptor, and the mapping works on.
+            if not isinstance(error, PermissionError) and error.errno not in NO_DESCRIPTOR:
+                raise
 
     def _give_up(self, error: OSError) -> None:
         self.close()

@@ -80,7 +80,7 @@ def _range(name: str, color: _Color, nvtx: bool) -> AbstractContextManager[None]
         return _NO_SPAN
     if not (nvtx or core.holds(TRACING | LOGGING)) or torch_api.dynamo_frame_hook():
         return _NO_SPAN
-    return _Range(_span(name, color, nvtx))
+    return _Range(_span(str(name), color, nvtx))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -92,7 +92,7 @@ def _decorator(name: str, color: _Color, nvtx: bool) -> Callable[[_Function], _F
     def decorate(function: _Function) -> _Function:
         if _DISABLED:
             return function
-        scopes = [_span(name, color, nvtx)]
+        scopes = [_span(str(name), color, nvtx)]
         return cast(_Function, wrap_descriptor(function, lambda inner: wrap(inner, scopes)))
 
     return decorate

@@ -43,11 +43,11 @@ _TWIN_SHORTCUT = """
             ):
                 return function__({arguments})
             log__ = rings__.memory
-            pack_span__(log__, slot__, 0, thread__ := get_ident__(), name__, start__ := now_ns__())
+            rings__.pack_span(log__, slot__, 0, thread__ := get_ident__(), name__, start__ := now_ns__())
             try:
                 return function__({arguments})
             finally:
-                pack_span__(log__, slot__, now_ns__(), thread__, name__, start__)
+                rings__.pack_span(log__, slot__, now_ns__(), thread__, name__, start__)
 """
 _ANY_ARGUMENTS = "*args, **kwargs"
 _NAMESPACE: dict[str, Any] = {"torch_api__": torch_api, "core__": core}
@@ -56,9 +56,11 @@ if core.why_not_native:
     from gpuprof_auto.inside.core.twin import rings, scopes, shield
 
     _NAMESPACE |= {"twin__": scopes, "rings__": rings, "next__": next}
-    _NAMESPACE |= {f"{name}__": vars(rings)[name] for name in ("pack_span", "get_ident", "now_ns")}
-    for _code in (*shield.entry_points, rings.take_span_slot.__code__, scopes.Entered.__enter__.__code__):
-        torch_api.keep_dynamo_out_of(_code, with_callees=True)
+    _NAMESPACE |= {f"{name}__": vars(rings)[name] for name in ("get_ident", "now_ns")}
+    for _function in (rings.take_span_slot, scopes.Entered.__enter__, scopes.enter_each):
+        torch_api.keep_dynamo_out_of(_function.__code__, with_callees=True)
+    for _code in shield.entry_points:  # `enter` must still see that it is inside a compiled call
+        torch_api.keep_dynamo_out_of(_code, with_callees=_code is not scopes.enter.__code__)
 
 
 def wrap_call(

@@ -15,8 +15,10 @@ _FRAMES = 2 if sys.version_info >= (3, 12) else 3
 _Scopes = tuple[Scope, ...]
 
 
-def wrap_generator(function: Function, scopes: Sequence[Scope]) -> Function:
-    whole, stretch = _split(scopes, Extent.YIELDS)
+def wrap_generator(
+    function: Function, scopes: Sequence[Scope], unbroken: Sequence[Extent] = (Extent.YIELDS,)
+) -> Function:
+    whole, stretch = _split(scopes, *unbroken)
 
     def scoped(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         if torch_api.is_dynamo_tracing():
@@ -27,12 +29,21 @@ def wrap_generator(function: Function, scopes: Sequence[Scope]) -> Function:
     return scoped
 
 
+def wrap_awaitable_generator(function: Function, scopes: Sequence[Scope]) -> Function:
+    return types.coroutine(wrap_generator(function, scopes, (Extent.YIELDS, Extent.AWAITS)))
+
+
 def wrap_coroutine(function: Function, scopes: Sequence[Scope]) -> Function:
-    whole, stretch = _split(scopes, Extent.YIELDS, Extent.AWAITS)
+    """Its result is what awaiting it gives."""
+    afterwards, others = _split(scopes, Extent.RESULT)
+    whole, stretch = _split(others, Extent.YIELDS, Extent.AWAITS)
+    may_replace = bool(afterwards) and afterwards[0].replaces_result
 
     async def scoped(*args: Any, **kwargs: Any) -> Any:
         with core.enter(whole, 0, *args, **kwargs):
-            return await _in_stretches(function(*args, **kwargs), stretch, args, kwargs)
+            result = await _in_stretches(function(*args, **kwargs), stretch, args, kwargs)
+        replacement = core.enter(afterwards, 0, result, *args, **kwargs).leave()
+        return replacement if may_replace and replacement is not None else result
 
     return scoped
 
@@ -43,7 +54,7 @@ def wrap_async_generator(function: Function, scopes: Sequence[Scope]) -> Functio
 
     async def scoped(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         inner = function(*args, **kwargs)
-        resume, value = inner.asend, None
+        resume, value = _first_item, inner
         with core.enter(whole, 0, *args, **kwargs):
             while True:
                 try:
@@ -76,6 +87,16 @@ def wrap_context_manager(function: Function, scopes: Sequence[Scope]) -> Functio
             yield value
 
     return scoped
+
+
+def _first_item(inner: AsyncGenerator[Any, Any]) -> Any:
+    """Unseen by the event loop, which would close it while its wrapper does."""
+    hooks = sys.get_asyncgen_hooks()
+    try:
+        sys.set_asyncgen_hooks(None, (lambda _: None) if hooks.finalizer else None)
+        return inner.asend(None)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
 
 
 def _split(scopes: Sequence[Scope], *extents: Extent) -> tuple[_Scopes, _Scopes]:

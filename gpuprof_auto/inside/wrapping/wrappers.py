@@ -18,14 +18,14 @@ _CONTEXT_MANAGER_CODE = contextlib.contextmanager(iter).__code__
 
 def wrap(function: Function, scopes: Sequence[Scope], returns_context: bool = False) -> Function:
     """`scopes` are outermost first."""
-    result_scopes = [scope for scope in scopes if scope.extent is Extent.RESULT]
-    scopes = [scope for scope in scopes if scope.extent is not Extent.RESULT]
     wrapper = function
     if wrap_suspending := _suspending_wrapper(function, returns_context):
-        later = [scope for scope in scopes if scope.extent is not Extent.CALL]
-        scopes = [scope for scope in scopes if scope.extent is Extent.CALL]
-        if later:
+        at_once = [Extent.CALL] if inspect.iscoroutinefunction(function) else [Extent.CALL, Extent.RESULT]
+        if later := [scope for scope in scopes if scope.extent not in at_once]:
             wrapper = functools.update_wrapper(wrap_suspending(function, later), function)
+        scopes = [scope for scope in scopes if scope.extent in at_once]
+    result_scopes = [scope for scope in scopes if scope.extent is Extent.RESULT]
+    scopes = [scope for scope in scopes if scope.extent is not Extent.RESULT]
     if len(scopes) == 1 and not scopes[0].reads_arguments and not result_scopes:
         wrapper = wrap_call_in_span(wrapper, scopes[0])
     elif scopes or result_scopes or wrapper is function:
@@ -40,6 +40,8 @@ def _suspending_wrapper(
         return suspending.wrap_async_generator
     if inspect.iscoroutinefunction(function):
         return suspending.wrap_coroutine
+    if getattr(getattr(function, "__code__", None), "co_flags", 0) & inspect.CO_ITERABLE_COROUTINE:
+        return suspending.wrap_awaitable_generator
     if inspect.isgeneratorfunction(function):
         return suspending.wrap_generator
     if returns_context or getattr(function, "__code__", None) is _CONTEXT_MANAGER_CODE:

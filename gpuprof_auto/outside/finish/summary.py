@@ -133,7 +133,8 @@ def _overwritten(manifest: Manifest) -> Iterator[str]:
             if "steps" in log.kinds and log.first_step
             else ""
         )
-        text = f"its oldest {' and '.join(log.kinds)} are overwritten{begins}"
+        kinds = " and ".join(log.kinds).replace("idle_spans", "spans between steps")
+        text = f"its oldest {kinds} are overwritten{begins}"
         alike.setdefault(text, []).extend([] if log.rank is None else [log.rank])
     for text, ranks in alike.items():
         yield f"the step log came round{_on_ranks(ranks, manifest)}: {text}; --step-log-size keeps more"

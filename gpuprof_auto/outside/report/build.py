@@ -126,6 +126,8 @@ def _what_is_left(log: Logged) -> str:
     elif "spans" in log.overwritten:
         parts.append("no step has all its spans")
     parts += [
-        f"its oldest {kind} are overwritten" for kind in log.overwritten if kind not in ("steps", "spans")
+        f"its oldest {kind.replace('idle_spans', 'spans between steps')} are overwritten"
+        for kind in log.overwritten
+        if kind not in ("steps", "spans")
     ]
     return ", and ".join(parts)

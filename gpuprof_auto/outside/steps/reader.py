@@ -49,10 +49,11 @@ class StepLog:
 
     @property
     def overwritten(self) -> list[str]:
-        """The kinds of record whose oldest are lost. Those of an idle loop are no loss."""
+        """The kinds of record whose oldest are lost. Those of an engine that said it was idle are no loss."""
         lacks_steps = len(self.steps) and self.steps["number"].min() > 1  # all that format 1 can tell
         kinds = [kind for kind in RINGS if self.has_come_round(kind) or (kind == "steps" and lacks_steps)]
-        return [kind for kind in kinds if kind != "idle_spans"]
+        was_idle = not len(self.steps) or self.steps["follows_idle"].any()
+        return [kind for kind in kinds if not (kind == "idle_spans" and was_idle)]
 
     def has_come_round(self, kind: str) -> bool:
         return any(region.has_come_round for region in self.header.regions if region.kind == kind)

@@ -110,6 +110,16 @@ def test_spans_that_were_overwritten_are_said_even_if_no_step_was(project):
     assert "came round" in run.json("report")["notes"][0]
 
 
+def test_a_span_may_be_named_by_any_object(project):
+    project.write(
+        "main.py",
+        "from gpuprof_auto import profile_range",
+        "for name in (7, ['a'], 'plain'):\n    with profile_range(name): pass",
+    )
+    (log,) = project.profile().step_logs
+    assert list(names(log, log.spans)) == ["7", "['a']", "plain"]
+
+
 def test_a_kind_of_record_from_a_later_release_is_kept_and_changes_no_answer(project):
     project.write("main.py", PARTS, "for _ in range(100): step()")
     run = project.profile(OWN_LOOP)
@@ -128,8 +138,9 @@ def test_a_kind_of_record_from_a_later_release_is_kept_and_changes_no_answer(pro
 
 def test_a_spinning_loop_pushes_out_no_step_and_none_of_their_spans(project):
     project.write("main.py", PARTS, "for _ in range(50): step()", "for _ in range(300_000): part()", "step()")
-    (log,) = project.profile(SMALL).step_logs
+    (log,) = (run := project.profile(SMALL)).step_logs
     assert len(log.steps) == 51 and len(log.idle_spans)
+    assert "its oldest spans between steps are overwritten" in run.stderr
     for step in log.steps:
         inside = (log.spans["start_ns"] >= step["start_ns"]) & (log.spans["end_ns"] <= step["end_ns"])
         assert "part" in names(log, log.spans[inside])

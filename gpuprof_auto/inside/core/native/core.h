@@ -102,6 +102,7 @@ typedef struct {
     PyObject *source, *stage, *batch_size, *tokens, *context, *mode, *late_context, *device_marks;
     long long number, start_ns, end_ns, cpu_start_ns, off_cpu_ns, graph_replays;
     unsigned long thread;
+    void *task; /* its context, only ever compared */
     char is_real, is_open, is_captured, is_labelled, stage_code;
     int log_number;
     StepRecord *record;

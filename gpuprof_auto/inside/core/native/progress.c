@@ -49,7 +49,8 @@ static int may_be_a_step(void)
     PyObject *outer;
     if (PyContextVar_Get(current, Py_None, &outer) < 0)
         return -1;
-    bool is_nested = Py_IS_TYPE(outer, &StepType) && ((Step *)outer)->is_open;
+    bool is_nested = Py_IS_TYPE(outer, &StepType) && ((Step *)outer)->is_open &&
+                     ((Step *)outer)->task == PyThreadState_Get()->context;
     Py_DECREF(outer);
     if (is_nested)
         return false;
@@ -69,6 +70,7 @@ static bool start(Step *step, PyObject *description)
         Py_XSETREF(progress->latest, Py_NewRef(step));
     }
     PyObject *token = PyContextVar_Set(current, (PyObject *)step);
+    step->task = PyThreadState_Get()->context;
     Py_XDECREF(token);
     return token;
 }

@@ -10,6 +10,7 @@ static struct {
     int64_t steps, largest_batch, most_tokens, tokens, wall_ns;
 } totals[STAGES];
 static Py_buffer tally;
+static int64_t open_steps;
 
 static PyObject *stages, *keys[KEYS];
 
@@ -72,6 +73,8 @@ static bool describe(Step *self, PyObject *description, PyObject *default_stage)
     Py_DECREF(warmup);
     self->is_real = is_real > 0;
     self->is_open = true;
+    if (!self->is_real) /* it would keep the batch alive */
+        Py_CLEAR(self->late_context);
     return is_real >= 0 && is_size(self->batch_size) && is_size(self->tokens) && is_size(self->context);
 }
 
@@ -94,6 +97,7 @@ void log_step_start(Step *self, bool follows_idle)
 {
     int64_t batch_size = size_or(self->batch_size, 0), tokens = size_or(self->tokens, 0);
     int stage = self->stage_code;
+    open_steps++;
     totals[stage].steps++;
     totals[stage].largest_batch = Py_MAX(totals[stage].largest_batch, batch_size);
     totals[stage].most_tokens = Py_MAX(totals[stage].most_tokens, tokens);
@@ -166,7 +170,8 @@ void log_step_end(Step *self)
         record->cpu_ns = self->end_ns - self->off_cpu_ns - self->cpu_start_ns;
         record->end_ns = self->end_ns;
     }
-    spans_until_idle = SPANS_BETWEEN_STEPS;
+    if ((open_steps = Py_MAX(open_steps - 1, 0)) == 0)
+        spans_until_idle = SPANS_BETWEEN_STEPS;
     totals[(int)self->stage_code].wall_ns += self->end_ns - self->start_ns;
     write_tally(time_ns);
 }
@@ -246,6 +251,7 @@ static PyObject *use_tally(PyObject *module, PyObject *memory)
 
 static PyObject *clear_tally(PyObject *module, PyObject *unused)
 {
+    open_steps = 0;
     memset(totals, 0, sizeof totals);
     write_tally(now_ns());
     Py_RETURN_NONE;

@@ -28,6 +28,7 @@ class Progress:
     off_cpu_ns: int = 0  # the end of a step whose `off_cpu_ns` is well beyond this
 
 
+_task: ContextVar[None] = ContextVar("gpuprof_task")
 _progress: Progress
 _recorder: Any
 _current: ContextVar[Step | None]
@@ -43,9 +44,9 @@ def count_steps(
 
 
 def begin_step(source: Any, /, *args: Any, **kwargs: Any) -> Step | None:
-    """Returns None if this call is no step. Steps do not nest: the outermost one counts."""
+    """Returns None if this call is no step. Steps do not nest: the outermost of a thread or task counts."""
     progress = _progress
-    if (outer := _current.get()) is not None and outer.is_open:
+    if (outer := _current.get()) is not None and outer.is_open and _is_of_this_task(outer):
         return None
     if (progress.is_capturing or progress.count + 1 >= progress.next_heard) and not _recorder.is_real_call():
         return None
@@ -61,7 +62,18 @@ def begin_step(source: Any, /, *args: Any, **kwargs: Any) -> Step | None:
         step.log_start(progress.is_idle)
         progress.latest, progress.is_idle = step, False
     _current.set(step)
+    step.task = _task.set(None)
     return step
+
+
+def _is_of_this_task(step: Step) -> bool:
+    """A task inherits the step that it was made in. Only the context that made a token accepts it."""
+    try:
+        _task.reset(step.task)
+    except ValueError:
+        return False
+    step.task = _task.set(None)
+    return True
 
 
 def step_returns(step: Step) -> None:

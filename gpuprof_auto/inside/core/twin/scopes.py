@@ -74,28 +74,31 @@ def enter(scopes: Sequence[Scope], frames: int, /, *args: Any, **kwargs: Any) ->
     shield.depth += 1
     try:
         entered = _NotYetLeft()
-        parts = entered.parts = []
-        entered.thread = get_ident()
-        holding = conditions | PROFILING * profiler_namespace["_is_profiler_enabled"]
-        for scope in scopes:
-            token = None
-            if scope.when & holding and not _dynamo_frame_hook():
-                try:
-                    if scope.ask is None:
-                        token = scope.begin(*args, **kwargs)  # type: ignore[misc]
-                    elif (token := scope.ask(*args, **kwargs)) is not None and scope.begin is not None:
-                        token = None if token is False else scope.begin(token)
-                except Exception as error:
-                    token = None
-                    scope.fail(error)
-                holding = conditions | PROFILING * profiler_namespace["_is_profiler_enabled"]
-            span = None if scope.name < 0 else rings.open_span(scope.ring, scope.name)
-            parts += ((scope, token, span),)
+        entered.parts, entered.thread = [], get_ident()
+        enter_each(scopes, entered, not _dynamo_frame_hook(), args, kwargs)
     finally:
         shield.depth -= 1
         if not shield.depth:
             [*shield.due]
     return entered
+
+
+def enter_each(scopes: Sequence[Scope], entered: Entered, may_ask: bool, args: Any, kwargs: Any) -> None:
+    holding = conditions | PROFILING * profiler_namespace["_is_profiler_enabled"]
+    for scope in scopes:
+        token = None
+        if scope.when & holding and may_ask:
+            try:
+                if scope.ask is None:
+                    token = scope.begin(*args, **kwargs)  # type: ignore[misc]
+                elif (token := scope.ask(*args, **kwargs)) is not None and scope.begin is not None:
+                    token = None if token is False else scope.begin(token)
+            except Exception as error:
+                token = None
+                scope.fail(error)
+            holding = conditions | PROFILING * profiler_namespace["_is_profiler_enabled"]
+        span = None if scope.name < 0 else rings.open_span(scope.ring, scope.name)
+        entered.parts += ((scope, token, span),)
 
 
 def set_condition(condition: int, is_true: bool) -> None:

@@ -18,6 +18,7 @@ _END, _CPU, _DEVICE, _CONTEXT, _REPLAYS, _START = (
 _ROW = len(StageTotals._fields)
 _BAD_SIZE = "describe must give batch_size, tokens and context as plain int"  # int(tensor) would sync
 
+_open_steps: set[int] = set()
 _totals = array("q", [0] * _ROW * len(STAGES))
 _tally = memoryview(array("q", _totals))  # it only ever gets a copy, since the file may be emptied
 
@@ -29,6 +30,7 @@ class Step:
     off_cpu_ns = 0  # the time that its thread has not been running, from an arbitrary start
     is_captured = is_labelled = False
     device_marks: Any = None
+    task: Any = None  # stands for its context
     _late_context: Callable[[], int | None] | None = None
 
     def __init__(self, description: Mapping[str, Any], default_stage: str, source: Any) -> None:
@@ -41,7 +43,7 @@ class Step:
         self.context: int | None = value_of("context")
         self.mode: str | None = value_of("mode")
         if callable(self.context):
-            self._late_context, self.context = self.context, None
+            self._late_context, self.context = self.context if self.is_real else None, None
         if self.stage not in STAGES:
             raise ValueError(f"describe gave a stage other than {', '.join(STAGES)}")
         for size in (self.batch_size, self.tokens, self.context):
@@ -52,6 +54,7 @@ class Step:
         """Writes the record. Then only single fields change, its end last, so a kill tears nothing."""
         stage = STAGES.index(self.stage)
         batch_size, tokens, context, row = self.batch_size, self.tokens, self.context, stage * _ROW
+        _open_steps.add(self.number)
         _totals[row] += 1
         if batch_size and batch_size > _totals[row + 1]:
             _totals[row + 1] = batch_size
@@ -93,7 +96,8 @@ class Step:
             words = record.cast("q")
             words[_CPU // 8] = self.end_ns - self.off_cpu_ns - self._cpu_start_ns
             words[_END // 8] = self.end_ns
-        rings.set_busy(self.end_ns, is_between_steps=True)
+        _open_steps.discard(self.number)
+        rings.set_busy(self.end_ns, is_between_steps=not _open_steps)
         _totals[self._row + 4] += self.end_ns - self.start_ns
         _tally[:] = _totals
 
@@ -117,4 +121,5 @@ def use_tally(memory: memoryview | None) -> None:
 
 
 def clear_tally() -> None:
+    _open_steps.clear()
     _tally[:] = _totals[:] = array("q", [0] * len(_totals))
