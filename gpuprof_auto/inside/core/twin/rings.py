@@ -46,20 +46,19 @@ def start_log(callback: Claim | None) -> None:
 
 def take_slot(ring: int, size: int) -> int:
     """Its offset, or 0."""
+    global memory
     while not (slot := next(_slots[ring], 0)) and claim is not None:
         claimed, asked_of = _claimed[ring], _claimed
         if (block := shielded(claim, ring, claimed)) is None:
             if asked_of is _claimed:
                 break
-        elif asked_of is _claimed and claimed == _claimed[ring]:  # else another thread had the same block
-            _use_block(ring, size, *block)
+            continue
+        log, start, end = block
+        slots = iter(range(start, end, size))
+        # Another thread may have had the same block. With no call from here on, none can come between.
+        if asked_of is _claimed and claimed == _claimed[ring]:
+            memory, _slots[ring], _claimed[ring] = log, slots, claimed + end - start
     return slot
-
-
-def _use_block(ring: int, size: int, log: memoryview, start: int, end: int) -> None:
-    global memory
-    memory, _slots[ring] = log, iter(range(start, end, size))
-    _claimed[ring] += end - start
 
 
 def take_span_slot() -> int:
