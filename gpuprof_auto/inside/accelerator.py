@@ -1,6 +1,7 @@
 """The device that the program uses, through torch's module for it. Asking never starts one."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from gpuprof_auto.inside import torch_api
@@ -14,8 +15,7 @@ def kind() -> str | None:
     # First, because torch_npu can make torch.cuda answer for it.
     if "torch_npu" in sys.modules and hasattr(torch, "npu") and torch.npu.is_initialized():
         return "npu"
-    # Before a worker has chosen its GPU, any call would build a context on GPU 0, and keep that memory.
-    if torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(torch.cuda.current_device()):
+    if torch.cuda.is_initialized() and any(map(torch._C._cuda_hasPrimaryContext, _cuda_devices())):
         return "cuda"
     return "xpu" if hasattr(torch, "xpu") and torch.xpu.is_initialized() else None
 
@@ -25,16 +25,31 @@ def module() -> Any:
     return getattr(torch_api.torch, name) if (name := kind()) else None
 
 
+def index() -> int:
+    """The GPU in use. A model on `cuda:1` leaves the current one at 0, where a call would build a context."""
+    torch = torch_api.torch
+    if kind() != "cuda":
+        return int(module().current_device())
+    started = list(filter(torch._C._cuda_hasPrimaryContext, _cuda_devices()))
+    return started[0] if len(started) == 1 else next(filter(torch.cuda.memory_reserved, started), started[0])
+
+
+def _cuda_devices() -> Iterator[int]:
+    """The current one first."""
+    yield (current := torch_api.torch.cuda.current_device())
+    yield from (other for other in range(torch_api.torch.cuda.device_count()) if other != current)
+
+
 def synchronize() -> None:
     if device := module():
-        device.synchronize()
+        device.synchronize(index())
 
 
 def free_bytes() -> int | None:
     if not is_real_execution() or not (device := module()):
         return None
     try:
-        return int(device.mem_get_info()[0])
+        return int(device.mem_get_info(index())[0])
     except RuntimeError:  # some Intel GPUs cannot tell
         return None
 

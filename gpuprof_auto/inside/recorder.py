@@ -23,7 +23,8 @@ from gpuprof_auto.inside.steps.device_time import DeviceTimer
 from gpuprof_auto.inside.steps.expected import ExpectedTimes
 from gpuprof_auto.inside.steps.step import Description, InferredStage, StepSource
 from gpuprof_auto.rundir.names import Rank
-from gpuprof_auto.rundir.records import WorkerReady
+from gpuprof_auto.rundir.records import StepRecord, WorkerReady
+from gpuprof_auto.rundir.step_log import DEVICE_STEP, DEVICE_STEPS
 from gpuprof_auto.settings.options import Settings
 
 _STEPS_BEFORE_ADVICE = 3
@@ -96,7 +97,7 @@ class Recorder:
         if step.number >= self._next_look:
             self._look_around(step)
         if self.progress.is_capturing:
-            self.capturer.step_begins(step)
+            self.capturer.step_begins(_record_of(step), step.source.idle_follows)
             step.is_captured = self.capturer.is_recording
         self._notice_gap(self.progress.latest, step)
         marks_device = self._mark_device(step, is_work_probe=False)
@@ -125,12 +126,13 @@ class Recorder:
         if was_off_cpu:
             self._run_queue.step_was_off_cpu(step)
         if self.progress.is_capturing:
-            self._notice_slowness(step, step.end_ns - step.start_ns, self._expected)
+            if self._device is None or self._device_fuse.blown:
+                self._notice_slowness(step, step.end_ns - step.start_ns, self._expected)
             self.capturer.step_ends(step.source.idle_follows)
 
-    def step_launches_work(self) -> None:
+    def step_launches_work(self, stream: Any = None) -> None:
         if (step := self._running_step()) is not None:
-            self._mark_device(step, is_work_probe=True)
+            self._mark_device(step, is_work_probe=True, stream=stream)
 
     def step_replays_graph(self) -> None:
         if (step := self._running_step()) is not None:
@@ -155,11 +157,13 @@ class Recorder:
 
     def collect_device_times(self, ended: core.Step | None = None) -> None:
         if self._device is not None:
-            for step, device_ns in self._device_fuse.call(self._device.collect, ended) or ():
-                step.set_device_time(device_ns)
-                self.progress.device_ns = device_ns
-                self._notice_slowness(step, device_ns, self._expected_on_device)
-                self._expected_on_device.add(step, device_ns)
+            for step, *times_ns, time_ns in self._device_fuse.call(self._device.collect, ended) or ():
+                step.set_device_time(times_ns[1] - times_ns[0])
+                core.log_record(DEVICE_STEPS, DEVICE_STEP.pack(*times_ns, step.start_ns))
+                self.progress.device_ns = time_ns
+                if self.progress.is_capturing:
+                    self._notice_slowness(step, time_ns, self._expected_on_device)
+                self._expected_on_device.add(step, time_ns)
 
     def close(self) -> None:
         self.capturer.close()
@@ -205,17 +209,17 @@ class Recorder:
         self._continued = None
         core.end_step(step)
 
-    def _mark_device(self, step: core.Step, is_work_probe: bool) -> bool:
+    def _mark_device(self, step: core.Step, is_work_probe: bool, stream: Any = None) -> bool:
         """False if that is left to the `device_work` probes, or there is no GPU."""
         if (device := self._device) is None or (device.has_work_probes and not is_work_probe):
             return False
-        self._device_fuse.call(device.mark, step, is_work_probe)
+        self._device_fuse.call(device.mark, step, is_work_probe, stream)
         return True
 
     def _notice_slowness(self, step: core.Step, duration_ns: int, expected: ExpectedTimes) -> None:
         is_awaited = self.capturer.awaits_slow_step and not step.is_captured
         if is_awaited and self._listener is not None and (expected_ns := expected.of(step)):
-            self._listener.tell_of_slow_step(step, duration_ns, expected_ns, self.progress.count)
+            self._listener.tell_of_slow_step(_record_of(step), duration_ns, expected_ns, self.progress.count)
 
     def _notice_gap(self, before: core.Step | None, step: core.Step) -> None:
         if before is not None and not before.end_ns:
@@ -229,7 +233,9 @@ class Recorder:
 
     def _look_around(self, step: core.Step) -> None:
         self._next_look = step.number + (1 if step.number < _STEPS_PER_LOOK else _STEPS_PER_LOOK)
-        if self._device is None and self.log.exists and (device := accelerator.module()) is not None:
+        if self._device is not None:
+            self._device.look_again()
+        elif self.log.exists and (device := accelerator.module()) is not None:
             self._device, self.progress.are_ends_heard = DeviceTimer(device), True
             core.set_condition(HAS_DEVICE, True)
         self._has_stages = self._has_stages or step.stage != "other"
@@ -274,6 +280,10 @@ class Recorder:
         }
         sampler = OverrunSampler(self.progress, self._expected)
         self._watcher = Watcher(self.journal, self._listener, sampler, duties)
+
+
+def _record_of(step: core.Step) -> StepRecord:
+    return StepRecord(step.number, step.stage, step.batch_size, step.tokens)
 
 
 def default_rank() -> Rank:

@@ -30,23 +30,29 @@ STEP_FIELDS = {
     "thread": "Q",
     "start_ns": "q",
 }
+# These two add to the step of the same `start_ns`, once the GPU or the engine has finished it.
+DEVICE_FIELDS = {"device_start_ns": "q", "device_end_ns": "q", "launched_ns": "q", "start_ns": "q"}
+RESULT_FIELDS = {"produced": "I", "drafted": "I", "start_ns": "q"}
 STACK_FIELDS = {"step": "q", "text": "2032s", "start_ns": "q"}
 UNKNOWN_COUNT = 2**32 - 1
 UNKNOWN_NS = -1
 
-SPAN, STEP, STACK = (
-    struct.Struct("<" + "".join(fields.values())) for fields in (SPAN_FIELDS, STEP_FIELDS, STACK_FIELDS)
+SPAN, STEP, STACK, DEVICE_STEP, RESULT = (
+    struct.Struct("<" + "".join(fields.values()))
+    for fields in (SPAN_FIELDS, STEP_FIELDS, STACK_FIELDS, DEVICE_FIELDS, RESULT_FIELDS)
 )
 
-# Each ring's fields, and its share of the file in 64ths. 64 MiB hold 390,000 steps and 1,170,000 spans.
+# Each ring's fields, and its share of the file in 80ths. 80 MiB hold 390,000 steps and 1,110,000 spans.
 RINGS: dict[str, tuple[Fields, float]] = {
     "steps": (STEP_FIELDS, 24),
-    "spans": (SPAN_FIELDS, 36),
+    "spans": (SPAN_FIELDS, 34),
     "idle_spans": (SPAN_FIELDS, 0.25),
     "pauses": (SPAN_FIELDS, 1.75),
     "stacks": (STACK_FIELDS, 1),
+    "device_steps": (DEVICE_FIELDS, 12),
+    "results": (RESULT_FIELDS, 6),
 }
-STEPS, SPANS, IDLE_SPANS, PAUSES, STACKS = range(len(RINGS))
+STEPS, SPANS, IDLE_SPANS, PAUSES, STACKS, DEVICE_STEPS, RESULTS = range(len(RINGS))
 NAMES = "names"  # no ring, but UTF-8 lines: a name, and after a tab its role
 _NAMES_SHARE = 1
 
@@ -54,6 +60,8 @@ _NAMES_SHARE = 1
 GC, TORCH_COMPILE, TRITON_COMPILE = "gc", "torch.compile", "triton.compile"
 CAPTURE_START, CAPTURE_STOP = "capture.start", "capture.stop"
 CPU_WAIT = "cpu.wait"
+STOPPED = "process.stopped"
+CACHE_FULL = "cache.full"  # requests wait, and the KV cache has no room for any
 
 COLLECTIVE_WAIT = "collective.wait"  # a span
 
@@ -122,7 +130,7 @@ def share_out(total_bytes: int) -> list[Region]:
     """The rings in their order, and then the names."""
 
     def region(kind: str, fields: Fields, share: float) -> Region:
-        size = int((total_bytes - PAGE) * share / 64) // STACK.size * STACK.size
+        size = int((total_bytes - PAGE) * share / 80) // STACK.size * STACK.size
         return Region(kind, 0, size, 0, False, fields)
 
     return lay_out([*(region(kind, *ring) for kind, ring in RINGS.items()), region(NAMES, {}, _NAMES_SHARE)])

@@ -44,7 +44,7 @@ class Probe:
     label: Location | None = None
     returns_context: bool = False
     returns_function: bool = False
-    device_work: bool = False
+    device_work: bool | Location = False
     phase: bool = False
     details: Location | None = None
     step: str | None = None
@@ -251,7 +251,7 @@ _PROBE_KEYS: dict[str, Callable[[Any], Any]] = {
     "label": _hook,
     "returns_context": _flag,
     "returns_function": _flag,
-    "device_work": _flag,
+    "device_work": _flag_or_hook,
     "phase": _flag,
     "details": _hook,
     "step": _one_of(*STAGES, INFERRED_STAGE),

@@ -61,10 +61,6 @@ def _exclusive(
     return shielded
 
 
-def _record_of(step: core.Step) -> StepRecord:
-    return StepRecord(step.number, step.stage, step.batch_size, step.tokens)
-
-
 class Capturer:
     def __init__(
         self, settings: Settings, journal: Journal, layers: LayerSpans, progress: core.Progress
@@ -118,19 +114,18 @@ class Capturer:
         if 0 <= message.window < len(indexes := self._requests.get(message.id, ())):
             self.trigger.release(indexes[message.window], message.repeat, message.start_step)
 
-    def windows_fired_by(self, step: core.Step, slowness: float) -> list[tuple[str | None, int, int]]:
+    def windows_fired_by(self, step: StepRecord, slowness: float) -> list[tuple[str | None, int, int]]:
         """Each as all ranks know it: by request, place in that, and repeat."""
         with self._changed:
             return [
                 (request, indexes.index(capture.window_index), capture.repeat_index)
-                for capture in self.trigger.fired_by(_record_of(step), slowness)
+                for capture in self.trigger.fired_by(step, slowness)
                 for request, indexes in self._requests.items()
                 if capture.window_index in indexes
             ]
 
     @_exclusive
-    def step_begins(self, begun: core.Step) -> None:
-        step, idle_follows = _record_of(begun), begun.source.idle_follows
+    def step_begins(self, step: StepRecord, idle_follows: bool) -> None:
         if self._owner not in (None, threads.get_ident()):
             self._journal.warn(
                 "other-thread", "steps ran on a second thread during a capture, which holds only the first's"

@@ -7,12 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuprof_auto.errors import InputError
-from gpuprof_auto.inside import core
 from gpuprof_auto.inside.capture.capturer import Capturer
 from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.rundir import control
 from gpuprof_auto.rundir.names import Rank
-from gpuprof_auto.rundir.records import RequestDeclined
+from gpuprof_auto.rundir.records import RequestDeclined, StepRecord
 from gpuprof_auto.settings.options import load_settings
 
 _MOST_BYTES_AT_ONCE = 1 << 20
@@ -35,7 +34,7 @@ class Listener:
                     self._journal.warn("bad-control", message)
 
     def tell_of_slow_step(
-        self, step: core.Step, duration_ns: int, expected_ns: int, steps_begun: int
+        self, step: StepRecord, duration_ns: int, expected_ns: int, steps_begun: int
     ) -> None:
         """Starts the windows that wait for such a step, on every rank of the group."""
         for request, window, repeat in self._capturer.windows_fired_by(step, duration_ns / expected_ns):

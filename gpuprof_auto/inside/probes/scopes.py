@@ -108,7 +108,11 @@ class Instrumentation:
             scope.extent = Extent.AWAITS
             yield scope
         if probe.device_work:
-            yield Scope(self._fuse, self._mark_device, self._mark_device, when=HAS_DEVICE)
+            stream_of = _lazily(probe.device_work) if isinstance(probe.device_work, Location) else None
+            begin = partial(self._work_begins, stream_of)
+            yield Scope(
+                self._fuse, begin, lambda stream: recorder.step_launches_work(*stream), when=HAS_DEVICE
+            )
 
     def _after(self) -> Iterator[Scope]:
         probe, recorder = self._probe, self._recorder
@@ -167,9 +171,9 @@ class Instrumentation:
             raise TypeError("rank must give plain int")
         self._recorder.rank_is(rank, self._source_name)
 
-    def _mark_device(self, /, *args: Any, **kwargs: Any) -> bool:
-        self._recorder.step_launches_work()
-        return True
+    def _work_begins(self, stream_of: Function | None, /, *args: Any, **kwargs: Any) -> tuple[Any]:
+        self._recorder.step_launches_work(stream := stream_of and stream_of(*args, **kwargs))
+        return (stream,)
 
     def _warn_of_forward_thread(self) -> None:
         if self._recorder.progress.is_capturing:

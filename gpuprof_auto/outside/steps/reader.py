@@ -44,15 +44,22 @@ class StepLog:
     def stacks(self) -> Column:
         return self.records["stacks"]
 
+    def of_steps(self, kind: str, steps: Column) -> Column:
+        """The record of that kind for each step, or zeros."""
+        records = self.records.get(kind, np.zeros(0, record_type(RINGS[kind][0])))
+        records = np.r_[records, np.zeros(1, records.dtype)]
+        rows = np.searchsorted(records["start_ns"][:-1], steps["start_ns"])
+        return np.asarray(records[np.where(records["start_ns"][rows] == steps["start_ns"], rows, -1)])
+
     def name(self, code: int) -> str:
         return self.names[code] if 0 <= code < len(self.names) else "(unnamed)"
 
     @property
     def overwritten(self) -> list[str]:
-        """The kinds of record whose oldest are lost. Those of an idle loop are no loss."""
+        """The kinds of record whose oldest are lost. Those of an idle loop are no loss, or go with the steps."""
         lacks_steps = len(self.steps) and self.steps["number"].min() > 1  # all that format 1 can tell
         kinds = [kind for kind in RINGS if self.has_come_round(kind) or (kind == "steps" and lacks_steps)]
-        return [kind for kind in kinds if kind != "idle_spans"]
+        return [kind for kind in kinds if kind not in ("idle_spans", "device_steps", "results")]
 
     def has_come_round(self, kind: str) -> bool:
         return any(region.has_come_round for region in self.header.regions if region.kind == kind)

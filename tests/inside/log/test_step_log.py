@@ -47,7 +47,7 @@ def test_only_a_process_that_reaches_a_probe_has_a_log_and_it_can_be_switched_of
     off = project.profile(f"{OWN_LOOP} --no-step-log")
     assert (off.stdout, off.manifest["timeline"]) == ("[]\n[]\n", None)
     assert off.manifest["ranks"][0]["steps"] == {"decode": 1}
-    assert project.profile(OWN_LOOP).stdout == f"[]\n[{64 << 20}]\n"
+    assert project.profile(OWN_LOOP).stdout == f"[]\n[{80 << 20}]\n"
 
 
 KILLS = """
