@@ -30,7 +30,7 @@ def index() -> int:
     torch = torch_api.torch
     if kind() != "cuda":
         return int(module().current_device())
-    started = list(filter(torch._C._cuda_hasPrimaryContext, _cuda_devices()))
+    started: list[int] = list(filter(torch._C._cuda_hasPrimaryContext, _cuda_devices()))
     return started[0] if len(started) == 1 else next(filter(torch.cuda.memory_reserved, started), started[0])
 
 

@@ -119,4 +119,4 @@ class DeviceTimer:
 
 
 def _elapsed_ns(start: Any, end: Any) -> int:
-    return int(round(start.elapsed_time(end) * 1e6))
+    return round(float(start.elapsed_time(end)) * 1e6)

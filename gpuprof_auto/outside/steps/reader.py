@@ -56,7 +56,7 @@ class StepLog:
 
     @property
     def overwritten(self) -> list[str]:
-        """The kinds of record whose oldest are lost. Those of an idle loop are no loss, or go with the steps."""
+        """The kinds of record whose oldest are lost. Not an idle loop's, or what goes with the steps."""
         lacks_steps = len(self.steps) and self.steps["number"].min() > 1  # all that format 1 can tell
         kinds = [kind for kind in RINGS if self.has_come_round(kind) or (kind == "steps" and lacks_steps)]
         return [kind for kind in kinds if kind not in ("idle_spans", "device_steps", "results")]
