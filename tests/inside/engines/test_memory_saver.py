@@ -20,9 +20,9 @@ PACKAGE = {
             def region(self, tag="default", enable_cpu_backup=False, enable_disk_backup=False):
                 yield
             def pause(self, tag=None):
-                __main__.free_bytes += 3_000_000_000
+                __main__.gpu.free_bytes += 3_000_000_000
             def resume(self, tag=None):
-                __main__.free_bytes -= 3_000_000_000
+                __main__.gpu.free_bytes -= 3_000_000_000
     """,
     "hooks/mode_preload.py": """
         import contextlib, os, pathlib
@@ -55,9 +55,8 @@ def test_regions_pauses_and_resumes_are_spans_and_phases(project, library):
         from torch_memory_saver import torch_memory_saver as saver
 
         def step():
-            global free_bytes
             with saver.region(tag="kv", enable_cpu_backup=True), saver.region("weights"):
-                free_bytes -= 3_000_000_000
+                gpu.free_bytes -= 3_000_000_000
             saver.pause("kv")
             saver.resume()
 

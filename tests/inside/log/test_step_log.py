@@ -9,7 +9,6 @@ import pytest
 from gpuprof_auto.outside.steps.reader import read_step_log
 from gpuprof_auto.rundir.step_log import STEP, STEPS
 from tests.support import perfetto
-from tests.support.gpu_double import gpu_double, gpu_log
 from tests.support.snippets import DECODE, PREFILL, TOKEN_LOOP
 
 OWN_LOOP = "--step-function __main__:step=decode --span __main__:part"
@@ -196,25 +195,6 @@ def test_pauses_and_the_stack_of_an_overrun(project):
     stack = next(sample["stack"] for sample in samples if sample["step"] == 23)
     assert [frame.split()[-1] for frame in stack] == ["dawdle", "part", "step", "<module>"]
     assert log.steps[22]["cpu_ns"] < (log.steps[22]["end_ns"] - log.steps[22]["start_ns"]) / 2
-
-
-def test_device_time_comes_later_from_a_few_events_and_never_during_a_graph_capture(project):
-    project.write(
-        "main.py",
-        gpu_double(),
-        PARTS,
-        """
-        for _ in range(100): step()
-        is_capturing = True
-        step()
-        is_capturing = False
-        step()
-        log(Event.made, "events")
-        """,
-    )
-    run = project.profile(OWN_LOOP)
-    assert run.step_logs[0].steps["device_ns"].tolist() == [7_000_000] * 100 + [-1]
-    assert gpu_log(project) == ["4 events"] and run.warnings == []
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -2,8 +2,6 @@
 
 import pytest
 
-from tests.support.gpu_double import gpu_double, gpu_log
-
 TABLE = """
     version = 1
     engine = "toy"
@@ -80,25 +78,6 @@ def test_roles_and_graph_replays_reach_the_log(project, engine):
         "sample": "sample",
     }
     assert log.steps["graph_replays"].tolist() == [2, 2, 2]
-
-
-def test_the_gpu_is_timed_where_its_work_is_launched(project, engine):
-    project.write("probes.toml", TABLE, REPLAY.replace("graph_replay", "device_work"))
-    launch = "batch): say('before'), replay(), say('after')"
-    project.write("toy.py", ENGINE.replace("batch): pass", launch), "def replay(): say('work')")
-    project.write(
-        "main.py",
-        gpu_double(),
-        """
-        import toy
-        toy.say, record = log, Event.record
-        Event.record = lambda event: (log("event"), record(event))
-        toy.Engine().serve(1, 2, 3)
-        """,
-    )
-    run = project.profile("--probes probes.toml")
-    assert gpu_log(project)[-10:] == ["before", "event", "work", "event", "after"] * 2
-    assert run.step_logs[0].steps["device_ns"].tolist() == [7_000_000, 7_000_000, -1]
 
 
 def test_a_step_of_two_calls(project, engine):

@@ -16,8 +16,7 @@ def test_a_phase_is_recorded_once_and_one_that_never_ends_is_named(project):
         gpu_double(),
         """
         def load_part(dies):
-            global free_bytes
-            free_bytes -= 16_000_000_000
+            gpu.free_bytes -= 16_000_000_000
             if dies:
                 os._exit(9)
 

@@ -50,7 +50,7 @@ def test_a_gpu_that_the_process_has_not_chosen_is_left_alone(project):
     project.write(
         "main.py",
         gpu_double(),
-        "torch._C._cuda_hasPrimaryContext = lambda _: False",
+        "gpu.contexts.clear()",
         TOKEN_LOOP,
         "generate()",
     )
@@ -75,10 +75,11 @@ def test_gpu_means_the_accelerator_in_use_and_no_kernels_is_a_failure(project, k
 TORCH_NPU = {
     "torch_npu/__init__.py": """
         import types, torch
-        event = types.SimpleNamespace(record=lambda: None, query=lambda: True, elapsed_time=lambda end: 7.0)
+        event = types.SimpleNamespace(record=bool, query=lambda: True, elapsed_time=lambda end: 7.0)
         torch.npu = types.SimpleNamespace(
             is_initialized=lambda: True,
-            synchronize=lambda: None,
+            synchronize=lambda device: None,
+            current_stream=lambda device: None,
             current_device=lambda: 0,
             Event=lambda enable_timing: event,
         )
