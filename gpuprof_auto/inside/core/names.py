@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gpuprof_auto.inside import threads
-from gpuprof_auto.rundir.step_log import GC
+from gpuprof_auto.rundir.step_log import GC, STOPPED
 
 NOT_LOGGED = -1
 _MOST_NAMES = 4096
@@ -12,7 +12,7 @@ _MOST_NAMES = 4096
 class Names:
     def __init__(self) -> None:
         # The core knows the codes of these.
-        known = ["(too many names)", *(f"{GC} generation {generation}" for generation in range(3))]
+        known = ["(too many names)", *(f"{GC} generation {generation}" for generation in range(3)), STOPPED]
         self.codes: dict[tuple[str, str | None], int] = {(name, None): n for n, name in enumerate(known)}
         self.on_new: Callable[[], object] = bool
         self._lock = threads.RLock()

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 enum { SHORTEST_YOUNG_GC_NS = 100000, OLDEST_GENERATION = 2, FIRST_GC_NAME = 1 };
+enum { SHORTEST_STOP_NS = 250000000, STOPPED_NAME = 4 };
 
 static struct {
     char *next, *end;
@@ -168,24 +169,31 @@ static PyObject *on_gc(PyObject *module, PyObject *const *args, Py_ssize_t count
     Py_RETURN_NONE;
 }
 
-/* Without the GIL, which the stepping thread would have to give up twenty times a second. */
+/* Without the GIL, which the stepping thread would have to give up twenty times a second. So a sleep
+ * that ends far too late shows that the whole process stood still. */
 static PyObject *wait_for_news(PyObject *module, PyObject *args)
 {
     const char *path;
     long long known_size, patience_ns, poll_ns;
     long long size = 0;
+    int64_t due_ns = 0, woke_ns = 0;
     int polls;
     if (!PyArg_ParseTuple(args, "yLLLi", &path, &known_size, &patience_ns, &poll_ns, &polls))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
     for (bool has_news = false; !has_news && polls > 0; polls--) {
+        due_ns = now_ns() + poll_ns;
         nanosleep(&(struct timespec){poll_ns / 1000000000, poll_ns % 1000000000}, NULL);
+        woke_ns = now_ns();
         struct stat file;
         int64_t since_ns = busy_since_ns;
         size = stat(path, &file) == 0 ? file.st_size : 0;
-        has_news = size != known_size || (since_ns && now_ns() - since_ns >= patience_ns);
+        has_news = size != known_size || (since_ns && woke_ns - since_ns >= patience_ns) ||
+                   woke_ns - due_ns >= SHORTEST_STOP_NS;
     }
     Py_END_ALLOW_THREADS
+    if (woke_ns - due_ns >= SHORTEST_STOP_NS)
+        append_span(PAUSES, STOPPED_NAME, due_ns, woke_ns);
     return Py_BuildValue("iL", polls, size);
 }
 

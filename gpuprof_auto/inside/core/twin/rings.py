@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import islice
 from operator import length_hint
 from time import monotonic_ns as now_ns
+from time import process_time_ns
 
 from gpuprof_auto.inside.core.twin.shield import entry_point, shield, shielded
 from gpuprof_auto.inside.threads import get_ident, sleep
@@ -14,7 +15,8 @@ from gpuprof_auto.rundir.step_log import IDLE_SPANS, PAUSES, RINGS, SPAN, SPANS
 _SPANS_BETWEEN_STEPS = 1000  # more than this, and the loop is spinning
 _SHORTEST_YOUNG_GC_NS = 100_000  # most young collections are far shorter, and would fill the ring
 _OLDEST_GENERATION = 2
-_FIRST_GC_NAME = 1
+_FIRST_GC_NAME, _STOPPED_NAME = 1, 4
+_SHORTEST_STOP_NS = 250_000_000
 
 Claim = Callable[[int, int], tuple[memoryview, int, int] | None]
 OpenSpan = tuple[memoryview, int, int, int]  # its log, slot, name and start
@@ -142,11 +144,15 @@ def wait_for_news(
 ) -> tuple[int, int]:
     """Until that file's size changes, or a step or the gap after it has lasted `patience_ns`.
 
-    Returns the polls that are left, and the size.
+    Returns the polls that are left, and the size. Logs a pause if the whole process stood still meanwhile.
     """
     size = known_size
     while polls and size == known_size:
+        due_ns, cpu_ns = now_ns() + poll_ns, process_time_ns()
         sleep(poll_ns / 1e9)
+        late_ns = now_ns() - due_ns
+        if late_ns >= _SHORTEST_STOP_NS and 2 * (process_time_ns() - cpu_ns) < late_ns:  # else it had no GIL
+            log_span(PAUSES, _STOPPED_NAME, due_ns)
         polls, size = polls - 1, 0
         with suppress(OSError):
             size = os.stat(path).st_size  # noqa: PTH116 - pathlib would double this thread's cost
