@@ -30,8 +30,10 @@ def test_real_launches_and_kernel_lengths_give_the_real_span(name, real_traces):
     }
     real = sorted((event for kind in ON_GPU for event in trace.slices(kind)), key=lambda event: event["ts"])
     real, timeline = [event for event in real if event["args"]["correlation"] in launched_us], Timeline()
+    # The GPU may still be at work from before the trace.
+    first_ns = int(real[0]["ts"] * 1000)
     for event in real:
-        launched_ns = int(launched_us[event["args"]["correlation"]] * 1000)
+        launched_ns = max(int(launched_us[event["args"]["correlation"]] * 1000), first_ns)
         timeline.add(0, Work(KERNEL, str(event["tid"]), launched_ns, length_ns=int(event["dur"] * 1000)))
     timeline.advance()
     (work,) = timeline.work

@@ -20,7 +20,7 @@ def read_logged(member: Member, log: StepLog) -> Logged | None:
     records, spans = _ended(log.steps), _ended(log.spans)
     if not len(records):
         return None
-    steps, roles = _steps(records), Roles.of(log.roles)
+    steps, roles = read_steps(log), Roles.of(log.roles)
     name = np.where((spans["name"] >= 0) & (spans["name"] < len(log.names)), spans["name"], len(log.names))
     intervals = Intervals(name, spans["start_ns"], spans["end_ns"], spans["thread"])
     waits = _named(log, spans, COLLECTIVE_WAIT, *roles.names("wait"))
@@ -48,13 +48,27 @@ def pauses_by_name(log: StepLog) -> dict[str, Cover]:
     return {name: Cover(rows["start_ns"], rows["end_ns"]) for name, rows in alike.items()}
 
 
-def _steps(records: Column) -> Steps:
+def read_steps(log: StepLog) -> Steps:
+    """Those that have ended."""
+    records, roles = _ended(log.steps), Roles.of(log.roles)
+    on_device, results = log.of_steps("device_steps", records), log.of_steps("results", records)
+
     def count(field: str) -> Column:
         return np.where(records[field] == UNKNOWN_COUNT, UNKNOWN, records[field].astype(np.int64))
 
     start_ns, end_ns, number = (records[field].copy() for field in ("start_ns", "end_ns", "number"))
     follows_idle = (records["follows_idle"] != 0) | (number != np.roll(number, 1) + 1)
-    return Steps(
+    # A host that samples or waits has launched the step's work, bar a few small kernels.
+    waits = _named(log, _ended(log.spans), *roles.names("sample"), *roles.names("wait"))
+    launched_ns = end_ns - Cover(waits["start_ns"], waits["end_ns"]).within(start_ns, end_ns)
+    has_marks, has_result = on_device["start_ns"] != 0, results["start_ns"] != 0
+    schedules = not set(roles.names("schedule")).isdisjoint(log.names)
+    return Steps.of(
+        device_end_ns=on_device["device_end_ns"],
+        launched_ns=np.where(has_marks, np.minimum(on_device["launched_ns"], launched_ns), launched_ns),
+        reports_idleness=schedules or bool(records["follows_idle"].any()),
+        produced=np.where(has_result, results["produced"].astype(np.int32), UNKNOWN),
+        drafted=np.where(has_result, results["drafted"].astype(np.int32), UNKNOWN),
         number=number,
         stage=records["stage"].copy(),
         batch_size=count("batch_size"),

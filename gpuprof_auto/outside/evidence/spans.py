@@ -11,13 +11,15 @@ from gpuprof_auto.outside.evidence.steps import Breakdown, Steps
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column
 
 IN_STEP, BETWEEN_STEPS = "(step, outside any span)", "(between steps, outside any span)"
+ON_DEVICE = "(on the GPU)"
 
 Measure = Callable[[Column, Column], Column]  # of intervals, by their starts and ends
 
 
 def place_of(span: str) -> str:
     """For a sentence."""
-    return {IN_STEP: "in the step itself", BETWEEN_STEPS: "between steps"}.get(span, f"in {span}")
+    places = {IN_STEP: "in the step itself", BETWEEN_STEPS: "between steps", ON_DEVICE: "on the GPU"}
+    return places.get(span, f"in {span}")
 
 
 class Intervals(NamedTuple):

@@ -13,12 +13,17 @@ UNKNOWN = -1
 PREFILL, DECODE, MIXED, OTHER = map(STAGES.index, ("prefill", "decode", "mixed", "other"))
 
 _SIZE_RATIO, _CONTEXT_RATIO = 1.04, 1.1  # between the ends of a bucket
+_LAUNCH_BOUND_TAIL = 0.05  # of the GPU's time; the last kernels always outlast their launch
 _CONTEXT_FLOOR = 256  # a short context costs next to nothing
 
 
 @dataclass(frozen=True)
 class Steps:
-    """In the order of time. A count or time that the source lacks is UNKNOWN."""
+    """In the order of time. A count or time that the source lacks is UNKNOWN.
+
+    `start_ns`, `end_ns` and `gap_ns` are the host's, and place its spans. Every answer takes a step's time
+    from the timeline, on which no moment belongs to two steps, however far the host runs ahead.
+    """
 
     number: Column
     stage: Column
@@ -29,9 +34,45 @@ class Steps:
     end_ns: Column
     gap_ns: Column  # since the step before; 0 where the engine was idle in between
     follows_idle: Column
-    device_ns: Column
+    device_ns: Column  # in a log, from the GPU's start to its end, which includes waiting for launches
     graph_replays: Column
     is_captured: Column
+    produced: Column  # tokens, where that is not one a request
+    drafted: Column
+
+    # The timeline.
+    done_ns: Column  # when both the host and the GPU had finished it
+    time_ns: Column  # from its start on the host, or from when the step before was done if that is later
+    lull_ns: Column  # before that, with no step under way; 0 where the engine was idle
+    tail_ns: Column  # the part of its time for which the GPU already had all of its work
+    may_have_idled: Column  # in its lull, waiting for a request without saying so
+
+    @classmethod
+    def of(
+        cls,
+        device_end_ns: Column | None = None,
+        launched_ns: Column | None = None,
+        reports_idleness: bool = False,
+        **columns: Column,
+    ) -> "Steps":
+        """Works the timeline out. Where the first two are absent or 0, it follows from the other times."""
+        start_ns, end_ns, device_ns = columns["start_ns"], columns["end_ns"], columns["device_ns"]
+        is_on_device, unknown = device_ns >= 0, np.full(len(start_ns), UNKNOWN, np.int32)
+        device_end_ns = _device_ends(start_ns, end_ns, device_ns, device_end_ns)
+        done_ns = np.where(is_on_device, np.maximum(device_end_ns, end_ns), end_ns)
+        free_ns = np.r_[start_ns[:1], done_ns[:-1]]
+        # After a step that was not timed on the GPU, only this one's own start there is known.
+        free_ns = np.where(np.roll(is_on_device, 1) | ~is_on_device, free_ns, device_end_ns - device_ns)
+        began_ns = np.where(is_on_device, free_ns.clip(start_ns, done_ns), start_ns)
+        launched_ns = end_ns if launched_ns is None else np.where(launched_ns > 0, launched_ns, end_ns)
+        return cls(
+            **{"produced": unknown, "drafted": unknown} | columns,
+            done_ns=done_ns,
+            time_ns=done_ns - began_ns,
+            lull_ns=(start_ns - free_ns).clip(0, columns["gap_ns"]),
+            tail_ns=(device_end_ns - np.maximum(launched_ns, began_ns)).clip(min=0) * is_on_device,
+            may_have_idled=(columns["stage"] == PREFILL) & (not reports_idleness),
+        )
 
     @classmethod
     def join(cls, parts: Sequence["Steps"]) -> "Steps":
@@ -48,19 +89,31 @@ class Steps:
         return np.asarray(self.end_ns - self.start_ns)
 
     @property
-    def time_ns(self) -> Column:
-        """The host may only launch a step, and leave the GPU to finish it."""
-        return np.asarray(np.maximum(self.wall_ns, self.device_ns))
-
-    @property
-    def busy_gap_ns(self) -> Column:
-        """Before a prefill, a program may have been waiting for a request without saying so."""
-        return np.where(self.stage == PREFILL, 0, self.gap_ns)
+    def began_ns(self) -> Column:
+        return np.asarray(self.done_ns - self.time_ns)
 
     @property
     def cycle_ns(self) -> Column:
         """With the scheduler's work between steps."""
-        return np.asarray(np.maximum(self.wall_ns + self.busy_gap_ns, self.device_ns))
+        return np.asarray(self.time_ns + np.where(self.may_have_idled, 0, self.lull_ns))
+
+    @property
+    def is_launch_bound(self) -> Column:
+        """The GPU kept up with the host. A host that waited for it before the last launch looks the same."""
+        return np.asarray(self.tail_ns < _LAUNCH_BOUND_TAIL * self.device_ns)
+
+    @property
+    def is_filler(self) -> Column:
+        """A batch without requests, which keeps ranks in step."""
+        return np.asarray((self.stage == OTHER) & (self.batch_size == 0))
+
+    @property
+    def useful_tokens(self) -> Column:
+        """Without the drafts that were rejected."""
+        is_counted = (self.stage == DECODE) & (self.produced >= 0)
+        return np.where(
+            is_counted, self.produced, self.tokens - self.drafted.clip(min=0) * (self.stage == MIXED)
+        )
 
     @property
     def is_undisturbed(self) -> Column:
@@ -78,6 +131,15 @@ class Steps:
         ):
             key = key * 2048 + (np.log(size) / np.log(ratio)).astype(np.int64)
         return key
+
+
+def _device_ends(start_ns: Column, end_ns: Column, device_ns: Column, known_ns: Column | None) -> Column:
+    """Without a known end, a GPU takes each step up when the host does, or when it has finished the last."""
+    known_ns = 0 * start_ns if known_ns is None else known_ns
+    length_ns = np.where(known_ns > 0, 0, device_ns.clip(min=0))
+    earliest_ns = np.where(known_ns > 0, known_ns, np.maximum(start_ns + length_ns, end_ns))
+    total_ns = np.cumsum(length_ns)
+    return np.where(known_ns > 0, known_ns, total_ns + np.maximum.accumulate(earliest_ns - total_ns))
 
 
 def gaps_between(start_ns: Column, end_ns: Column, follows_idle: Column) -> Column:

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuprof_auto.outside.evidence.logged import read_steps
+from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.files import noting_failure
 from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
 from gpuprof_auto.outside.finish.manifest import read_manifest
-from gpuprof_auto.outside.steps.reader import read_step_log
+from gpuprof_auto.outside.steps.reader import StepLog, read_step_log
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.records import ProcessStarted, WorkerReady
 from gpuprof_auto.rundir.tally import read_heartbeat_ns
@@ -96,20 +98,30 @@ def _add_recent_steps(status: RankStatus, path: Path, is_local: bool) -> None:
     status.open_spans = [
         OpenSpan(name, round(max(now_ns - ns, 0) / 1e9, 3)) for ns, name in sorted(opened + in_flight)
     ]
-    recent = steps[steps["end_ns"] > max(now_ns - _RECENT_NS, 0)]
+    ended = read_steps(log)
+    recent = ended[ended.end_ns > now_ns - _RECENT_NS]
     if len(recent):
         status.steps_per_s = round(
             len(recent) * 1e9 / max(min(_RECENT_NS, now_ns - int(steps["start_ns"][0])), 1), 2
         )
         status.stage_mix = {
-            STAGES[s]: round(n / len(recent), 3) for s, n in sorted(Counter(recent["stage"].tolist()).items())
+            STAGES[s]: round(n / len(recent), 3) for s, n in sorted(Counter(recent.stage.tolist()).items())
         }
-        percentiles_ms = np.percentile(recent["end_ns"] - recent["start_ns"], [50, 99]) / 1e6
+        is_timed = (recent.device_ns >= 0) | (recent.device_ns < 0).all()  # the GPU is still at the latest
+        percentiles_ms = np.percentile(recent.time_ns[is_timed], [50, 99]) / 1e6
         status.p50_ms, status.p99_ms = (round(float(value), 3) for value in percentiles_ms)
-    if in_flight:
-        status.state = "stuck" if now_ns - in_flight[0][0] > _STUCK_S * 1e9 else "running"
-    elif not len(recent) or now_ns - int(recent["end_ns"].max()) > 10**9:
+    if at_work_ns := [ns for ns, _ in in_flight] + _waits_for_results(log):
+        status.state = "stuck" if now_ns - min(at_work_ns) > _STUCK_S * 1e9 else "running"
+    elif not len(recent) or now_ns - int(recent.end_ns.max()) > 10**9:
         status.state = "idle"
+
+
+def _waits_for_results(log: StepLog) -> list[int]:
+    """When they began. A host that runs ahead meets a hung GPU between its steps."""
+    roles, spans = Roles.of(log.roles), log.spans[log.spans["end_ns"] == 0]
+    return [
+        int(span["start_ns"]) for span in spans if roles.get(log.name(span["name"])) in ("sample", "results")
+    ]
 
 
 def _is_stopped(pid: int) -> bool:

@@ -4,7 +4,7 @@ Their steps take equally long, so the slow one is the one that spends least of a
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -14,15 +14,24 @@ from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.spans import place_of
 from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.ranks.lateness import HOST_THRESHOLD, judge_group, over_peers
-from gpuprof_auto.outside.ranks.opinions import LOGS, Hearing, largest_excess, more_load, not_slow, slow
+from gpuprof_auto.outside.ranks.opinions import (
+    LOGS,
+    Hearing,
+    Opinion,
+    largest_excess,
+    more_load,
+    not_slow,
+    slow,
+)
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import in_ms
-from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, CPU_WAIT, GC
+from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, CPU_WAIT, GC, STOPPED
 
 LAUNCH_BOUND = 0.9  # the host needs at least this share of the GPU's time to launch a step
 
 _BLIND = "a step log cannot tell computing from waiting within the forward"
 _CLOCK_DRIFT = 1e-4
+_LEAST_RARE_NS, _RARE_STEPS = 1e9, 10
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,7 @@ class RankLog:
     member: Member
     steps: Steps
     wait_ns: Column
+    stopped_ns: Column
     forward_ns: Column | None
     forward_spans: tuple[str, ...]
     waits_in_steps: bool
@@ -44,7 +54,8 @@ class RankLog:
         rows = rows[np.unique(logged.steps.number[rows], return_index=True)[1]]
         steps, weights = logged.steps[rows], np.zeros(len(logged.steps))
         weights[rows] = 1 / max(len(rows), 1)
-        cycle = steps.start_ns - steps.gap_ns, steps.end_ns
+        cycle = steps.began_ns - steps.lull_ns, steps.done_ns
+        stopped_ns = logged.pauses[STOPPED].within(*cycle) if STOPPED in logged.pauses else 0 * steps.done_ns
         pause_ns = dict.fromkeys(("garbage collection", "waiting for a free core"), 0.0)
         for name, cover in logged.pauses.items():
             for prefix, words in zip((GC, CPU_WAIT), pause_ns, strict=True):
@@ -54,7 +65,8 @@ class RankLog:
         return cls(
             member=logged.member,
             steps=steps,
-            wait_ns=logged.waits.within(*cycle).astype(np.float32),
+            wait_ns=(logged.waits.within(*cycle) - stopped_ns).clip(min=0).astype(np.float32),
+            stopped_ns=stopped_ns.astype(np.float32),
             forward_ns=forward_ns if forward_ns.any() else None,
             forward_spans=forward_spans,
             waits_in_steps=_mostly(logged.waits.within(steps.start_ns, steps.end_ns) > 0),
@@ -76,11 +88,17 @@ def compare_logs(logs: list[RankLog]) -> Hearing | None:
     if not len(numbers) or not group.is_in_lockstep():
         return None
     excess_ns, is_blind = group.excess()
-    judged, rotating_ns = judge_group(excess_ns, np.median(group.cycle_ns, axis=0), HOST_THRESHOLD)
+    rare_ns, cycle_ns = group.rare_losses(excess_ns), np.median(group.cycle_ns, axis=0)
+    is_usual = ~rare_ns.any(axis=0)
+    judged, rotating_ns = judge_group(excess_ns * is_usual, cycle_ns, HOST_THRESHOLD)
     hearing = Hearing(rotating_ns=rotating_ns)
     for index, (log, late) in enumerate(zip(logs, judged, strict=True)):
         if late.pattern is None:
-            hearing.opinions.append(not_slow(log.member, LOGS, late, _BLIND if is_blind else None))
+            opinion = not_slow(log.member, LOGS, late, _BLIND if is_blind else None)
+            if rare_ns[index].any():
+                stopped_ns = log.stopped_ns[group.rows[index]]
+                opinion = _with_rare_losses(opinion, rare_ns[index], stopped_ns, numbers, cycle_ns)
+            hearing.opinions.append(opinion)
             continue
         load = more_load([log.steps for log in logs], group.rows, index, late)
         reason = load or _where(logs, index, late.excess_ns * (1 - late.first / len(numbers)), is_blind)
@@ -89,19 +107,36 @@ def compare_logs(logs: list[RankLog]) -> Hearing | None:
     return hearing
 
 
+def _with_rare_losses(
+    opinion: Opinion, lost_ns: Column, stopped_ns: Column, numbers: Column, cycle_ns: Column
+) -> Opinion:
+    worst, count, share = lost_ns.argmax(), np.count_nonzero(lost_ns), float(lost_ns.sum() / cycle_ns.sum())
+    when = f"at step {numbers[worst]}" if count == 1 else f"in {count} steps, most at step {numbers[worst]}"
+    reason = ", while its process was stopped" * bool(2 * stopped_ns[worst] > lost_ns[worst])
+    evidence = (
+        f"its peers waited {in_ms(lost_ns.sum())} for it {when}{reason}, {share:.1%} of the time [{LOGS}]"
+    )
+    opinion = replace(opinion, share=max(share, opinion.share), evidence=evidence)
+    if share < HOST_THRESHOLD:
+        return opinion
+    return replace(
+        opinion, is_slow=True, doubt=None, cause="host", cost_ns=float(lost_ns.mean()), pattern="rare"
+    )
+
+
 class _Group:
     """Its matrices are of ranks by the steps that all of them logged."""
 
     def __init__(self, logs: list[RankLog], rows: list[Column]) -> None:
         self._logs, self.rows = logs, rows
-        self._wall_ns = self._matrix(log.steps.wall_ns for log in logs)
-        self.cycle_ns = self._wall_ns + self._matrix(log.steps.gap_ns for log in logs)
+        self._time_ns = self._matrix(log.steps.time_ns for log in logs)
+        self.cycle_ns = self._time_ns + self._matrix(log.steps.lull_ns for log in logs)
 
     def is_in_lockstep(self) -> bool:
-        first_ns, typical_ns = self._logs[0].steps.end_ns[self.rows[0]], np.median(self.cycle_ns[0])
+        first_ns, typical_ns = self._logs[0].steps.done_ns[self.rows[0]], np.median(self.cycle_ns[0])
         slack_ns = 2 * self.cycle_ns[0].mean() + _CLOCK_DRIFT * (first_ns[-1] - first_ns[0])
         for log, rows, cycle_ns in zip(self._logs, self.rows, self.cycle_ns, strict=True):
-            ahead_ns = log.steps.end_ns[rows] - first_ns
+            ahead_ns = log.steps.done_ns[rows] - first_ns
             ahead_ns -= ahead_ns[0]
             is_as_fast = abs(np.median(cycle_ns - self.cycle_ns[0])) <= 0.03 * typical_ns
             if np.quantile(abs(ahead_ns - np.median(ahead_ns)), 0.9) > slack_ns or not is_as_fast:
@@ -119,7 +154,18 @@ class _Group:
             return over_peers(own_ns), False
         if len(forwards) == len(logs):
             return over_peers(own_ns - self._matrix(forwards)), True
-        return over_peers(own_ns - self._wall_ns if self._meets_within_steps() else self._wall_ns), True
+        return over_peers(own_ns - self._time_ns if self._meets_within_steps() else self._time_ns), True
+
+    def rare_losses(self, excess_ns: Column) -> Column:
+        """What a rank cost its peers in single steps, which no median shows. A first step is excused."""
+        steps, rows = self._logs[0].steps, self.rows[0]
+        lost_ns = np.maximum(excess_ns, over_peers(self._matrix(log.stopped_ns for log in self._logs)))
+        if steps.tail_ns.any():
+            own_ns = self.cycle_ns - self._matrix(log.steps.tail_ns + log.wait_ns for log in self._logs)
+            lost_ns = np.maximum(lost_ns, over_peers(own_ns))
+        is_rare = lost_ns >= max(_LEAST_RARE_NS, _RARE_STEPS * float(np.median(self.cycle_ns[0])))
+        is_first = np.isin(np.arange(len(rows)), np.unique(steps.stage[rows], return_index=True)[1])
+        return np.asarray(np.where(is_rare & ~is_first & ~steps.follows_idle[rows], lost_ns, 0))
 
     def _excess_on_gpus(self, own_ns: Column) -> Column:
         """A GPU's time includes its wait for the others, so that of a late starter is the shortest."""
@@ -127,8 +173,8 @@ class _Group:
         is_known = (device_ns > 0).all(axis=0)
         idle_ns = np.median(self.cycle_ns - device_ns, axis=1, keepdims=True).clip(min=0)
         starts_late_ns = np.minimum(over_peers(own_ns - device_ns), idle_ns)  # a busy GPU hides its host
-        launches_late_ns = over_peers(self._wall_ns - device_ns)
-        is_launch_bound = self._wall_ns >= LAUNCH_BOUND * device_ns
+        launches_late_ns = over_peers(own_ns - self._matrix(log.steps.tail_ns for log in self._logs))
+        is_launch_bound = self._matrix(log.steps.is_launch_bound for log in self._logs) > 0
         return np.asarray(
             np.maximum(starts_late_ns, np.where(is_launch_bound, launches_late_ns, -np.inf)) * is_known
         )

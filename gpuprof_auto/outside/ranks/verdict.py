@@ -19,6 +19,7 @@ _NEXT_STEPS = {
     "load": "Balance the requests; the hardware is not the cause.",
     None: f"To tell its GPU from its host: {_CAPTURE[0].lower()}{_CAPTURE[1:]}",
 }
+_RARELY = "Otherwise it keeps up, so look at those moments: gpuprof report RUN lists them as stalls."
 _MOST_NAMED = 8
 
 
@@ -77,7 +78,7 @@ def reach_verdict(members: list[Member], hearings: list[Hearing]) -> Verdict:
     rotating_ns = max((hearing.rotating_ns or 0 for hearing in hearings), default=0)
     next_step: str | None = None
     if slow:
-        verdict, next_step = SLOW_RANK, _NEXT_STEPS[slow[0].cause]
+        verdict, next_step = SLOW_RANK, _RARELY if slow[0].pattern == "rare" else _NEXT_STEPS[slow[0].cause]
         sentences = [_accuse(opinion) for opinion in slow[:_MOST_NAMED]]
         sentences += [f"{len(slow) - _MOST_NAMED} more ranks are slow."] * (len(slow) > _MOST_NAMED)
     elif len(final) < 2:
@@ -96,6 +97,8 @@ def reach_verdict(members: list[Member], hearings: list[Hearing]) -> Verdict:
             HEALTHY,
             [f"No slow rank: by their {basis}, none of the {len(final)} lags its peers."],
         )
+    brief = [opinion for opinion in final if opinion.evidence and not opinion.is_slow]
+    sentences += [f"R{o.member.name[1:]} was late at times: {o.evidence}." for o in brief[:_MOST_NAMED]]
     if rotating_ns and not slow:
         sentences.append(
             f"The late rank rotates, at a cost of {in_ms(rotating_ns)} a step, so draining one cannot help:"

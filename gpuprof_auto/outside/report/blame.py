@@ -1,38 +1,63 @@
 """When one rank stalls, all that meet it in a collective do. This finds the one that began it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.roles import Roles
-from gpuprof_auto.outside.evidence.spans import IN_STEP
+from gpuprof_auto.outside.evidence.spans import IN_STEP, ON_DEVICE
 from gpuprof_auto.outside.ranks.peers import partition, working_groups
-from gpuprof_auto.outside.report.detect import WAITING, Stalled
+from gpuprof_auto.outside.report.detect import PEERS_PREFILL, PROFILER, WAITING, Stalled
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column, groups
 
 _OWN_CAUSE = 3
 
 
-def blame_culprits(stalls: list[Stalled], roles: Roles) -> Iterator[Stalled]:
-    members = working_groups({stalled.member for stalled in stalls})
+def blame_culprits(
+    stalls: list[Stalled], roles: Roles, prefills: Mapping[Member, Column]
+) -> Iterator[Stalled]:
+    """`prefills` has the numbers of each rank's steps that held one."""
+    members = working_groups(prefills)
     group_of = {member: index for index, group in enumerate(members) for member in group}
     yield from (stalled for stalled in stalls if stalled.reason.cause == "prefill")
     own = (stalled for stalled in stalls if stalled.reason.cause != "prefill")
     for group in partition(own, lambda stalled: group_of[stalled.member]):
         suspects = _Suspects(group, roles)
+        anywhere = np.unique(
+            np.concatenate([prefills[member] for member in members[group_of[group[0].member]]])
+        )
         for stalled in group:
             for culprit, rows in groups(suspects.culprits_of(stalled) + 1, np.arange(len(stalled.rows))):
                 part = replace(stalled, rows=stalled.rows[rows])
-                yield replace(part, reason=WAITING, waited_for=group[culprit - 1].member) if culprit else part
+                if not culprit:
+                    yield from _beside_prefills(part, anywhere, prefills[part.member])
+                elif group[culprit - 1].reason == PROFILER:
+                    yield replace(part, reason=PROFILER)
+                else:
+                    yield replace(part, reason=WAITING, waited_for=group[culprit - 1].member)
+
+
+def _beside_prefills(stalled: Stalled, anywhere: Column, own: Column) -> Iterator[Stalled]:
+    """Under data-parallel attention, each rank's step lasts as long as the largest batch of any."""
+    step = stalled.rows["step"]
+    is_beside = (
+        np.isin(step, anywhere) & ~np.isin(step, own) & (stalled.reason.cause in ("unknown", "waiting"))
+    )
+    for reason, rows in ((PEERS_PREFILL, is_beside), (stalled.reason, ~is_beside)):
+        if rows.any():
+            yield replace(stalled, reason=reason, rows=stalled.rows[rows])
 
 
 def _guilt(stalled: Stalled, roles: Roles) -> int:
-    """A forward may hide a wait that the log does not see, so an unexplained stall elsewhere weighs more."""
+    """A GPU that has all its work waits for a peer, and so may a host wherever it needs a result."""
     cause, _, span = stalled.reason
-    if cause == "unknown":
-        return 1 if span in (None, IN_STEP, *roles.names("forward")) else 2
-    return 0 if cause == "waiting" else _OWN_CAUSE
+    if cause == "waiting" or span == ON_DEVICE:
+        return 0
+    if cause != "unknown":
+        return _OWN_CAUSE
+    return 1 if span in (None, IN_STEP) or roles.get(span or "") in ("forward", "sample", "results") else 2
 
 
 class _Suspects:

@@ -1,23 +1,29 @@
 """The report: the JSON as it is printed, and what the charts need beside it."""
 
+from collections import Counter
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Activity, Logged, Traced
 from gpuprof_auto.outside.evidence.members import Leaders, Member
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.sources import Sources, TraceFile
-from gpuprof_auto.outside.evidence.steps import Steps
+from gpuprof_auto.outside.evidence.steps import MIXED, PREFILL, Steps
 from gpuprof_auto.outside.finish.manifest import Phase
 from gpuprof_auto.outside.ranks.jury import Jury
 from gpuprof_auto.outside.ranks.verdict import Verdict
 from gpuprof_auto.outside.report.blame import blame_culprits
 from gpuprof_auto.outside.report.costs import CaptureCost, FrontEndPauses, cost_of_capture, front_end_pauses
 from gpuprof_auto.outside.report.detect import Stalled, detect_stalls
-from gpuprof_auto.outside.report.findings import Finding, find
+from gpuprof_auto.outside.report.finding import Finding
+from gpuprof_auto.outside.report.findings import find
 from gpuprof_auto.outside.report.heat import HeatMap
+from gpuprof_auto.outside.report.shares import Condition, as_felt
 from gpuprof_auto.outside.report.stages import Stage, describe_stages
 from gpuprof_auto.outside.report.stalls import Stall, StallGroup, group_stalls, list_stalls
 from gpuprof_auto.outside.report.work import Work, describe_work
+from gpuprof_auto.outside.traces.columns import Column
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class Report:
     stages: dict[str, Stage]
     stall_groups: list[StallGroup]
     stalls: list[Stall]
+    conditions: list[Condition]
     front_end_pauses: list[FrontEndPauses]
     work: dict[str, Work]
     traces: list[TraceFile]
@@ -50,6 +57,8 @@ class _Builder:
     def __init__(self, sources: Sources) -> None:
         self._sources, self._jury, self._series = sources, Jury(sources), Series()
         self._stalled: list[Stalled] = []
+        self._prefills: dict[Member, Column] = {}
+        self._step_counts: Counter[Member] = Counter()
         self._logged: set[Member] = set()
         self._roles = Roles.of({})
         self._leaders = Leaders()
@@ -71,15 +80,17 @@ class _Builder:
         for traced in traces:
             self._add_trace(traced)
         stages, work = describe_stages(leaders), describe_work(traces)
-        stalled = list(blame_culprits(self._stalled, self._roles))
+        blamed = list(blame_culprits(self._stalled, self._roles, self._prefills))
+        stalled, conditions = as_felt(blamed, self._step_counts)
         groups, front_end = group_stalls(stalled), list(front_end_pauses(sources, logs))
         verdict = self._jury.verdict() if len(sources.members) > 1 else None
         steps = Steps.join([leader.steps for leader in leaders]) if leaders else None
         report = Report(
-            findings=find(steps, stages, work, groups, verdict, front_end, self._roles),
+            findings=find(steps, stages, work, groups, conditions, verdict, front_end, self._roles),
             stages=stages,
             stall_groups=groups,
             stalls=list_stalls(stalled),
+            conditions=conditions,
             front_end_pauses=front_end,
             work=work,
             traces=[file for file, _ in files],
@@ -106,7 +117,10 @@ class _Builder:
             self._add_steps(traced, Logged.without_pauses(traced))
 
     def _add_steps(self, activity: Activity, logged: Logged) -> None:
+        member, steps = logged.member, logged.steps
         self._stalled += detect_stalls(logged)
+        self._prefills[member] = steps.number[np.isin(steps.stage, (PREFILL, MIXED))]
+        self._step_counts[member] += len(steps)
         self._series.heat.add(activity)
         if self._leaders.includes(activity.member):
             self._series.leaders.append(activity)

@@ -8,7 +8,8 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Logged, StackSample
 from gpuprof_auto.outside.evidence.members import Member
-from gpuprof_auto.outside.evidence.steps import DECODE, MIXED, PREFILL, UNKNOWN
+from gpuprof_auto.outside.evidence.spans import ON_DEVICE, place_of
+from gpuprof_auto.outside.evidence.steps import DECODE, MIXED, OTHER, PREFILL, UNKNOWN, medians_by
 from gpuprof_auto.outside.report.expected import expected_times
 from gpuprof_auto.outside.traces.columns import Column, groups
 from gpuprof_auto.rundir import step_log
@@ -27,7 +28,9 @@ PREFILLS = Reason("prefill", "a prefill ran between two decode steps")
 CHUNK = Reason("prefill", "a prefill chunk shared the step")
 PROFILER = Reason("capture", "a gpuprof capture")
 WAITING = Reason("waiting", "waited for another rank")
+PEERS_PREFILL = Reason("prefill", "a rank that shares its collectives ran a prefill")
 _STARVED = Reason("cpu_starved", "waited for a free core")
+_STOPPED = Reason("stopped", "the process was stopped, as by a signal, a debugger or a paused container")
 _NO_REASON = Reason("unknown", "cause unknown")
 _PAUSES = {
     **{f"{step_log.GC} generation {n}": Reason("gc", f"generation-{n} GC") for n in range(3)},
@@ -36,11 +39,15 @@ _PAUSES = {
     step_log.CAPTURE_START: PROFILER,
     step_log.CAPTURE_STOP: PROFILER,
     step_log.CPU_WAIT: _STARVED,
+    step_log.STOPPED: _STOPPED,
+    step_log.CACHE_FULL: Reason("cache_full", "requests waited for room in the KV cache"),
 }
 
+# A row is one cause's share of a stall, `lost_ns`. The stall holds the steps from `first_step` to `step`.
+_TIMES = ("start_ns", "end_ns", "duration_ns", "expected_ns", "lost_ns")
 _STALL = np.dtype(
-    [(name, np.int64) for name in ("step", "stage", "start_ns", "end_ns", "duration_ns", "expected_ns")]
-    + [("between_steps", bool)]
+    [(name, np.int64) for name in ("first_step", "step", "stage", *_TIMES)]
+    + [("between_steps", bool), ("is_largest_share", bool)]
 )
 
 
@@ -57,38 +64,48 @@ class Stalled:
 
     @property
     def lost_ns(self) -> Column:
-        return np.asarray(self.rows["duration_ns"] - self.rows["expected_ns"])
+        return np.asarray(self.rows["lost_ns"])
+
+    @property
+    def detail(self) -> str:
+        if self.waited_for:
+            return f"waited for {self.waited_for.name}"
+        _, detail, span = self.reason
+        return detail if span is None else f"{detail}, {place_of(span)}"
 
 
 def detect_stalls(log: Logged) -> list[Stalled]:
+    """With every delay by prefills, however short: another stall in that time may yet make it long."""
     return [stalled for stalled in _Detector(log).stalls() if len(stalled.rows)]
 
 
 class _Detector:
     def __init__(self, log: Logged) -> None:
         self._log, self._steps = log, (steps := log.steps)
-        step, gap = (steps.start_ns, steps.end_ns), (steps.start_ns - steps.gap_ns, steps.start_ns)
+        began_ns = steps.began_ns
+        step, gap = (began_ns, steps.done_ns), (began_ns - steps.lull_ns, began_ns)
         self._time_ns = steps.time_ns - log.put_aside.within(*step)
-        self._expected_ns = expected_times(steps, self._time_ns - self._longest_pause_ns(*step))
-        # The host may spend a gap waiting for the GPU to finish the steps that it launched before.
-        overhang_ns = np.r_[0, 0, steps.time_ns - steps.wall_ns]
-        gap_ns = steps.gap_ns - log.put_aside.within(*gap) - overhang_ns[1:-1] - overhang_ns[:-2]
-        self._gap_ns = gap_ns.clip(min=0)
+        # A pause costs nothing while the GPU has work.
+        paused_ns = np.minimum(self._longest_pause_ns(*step), steps.time_ns - steps.tail_ns)
+        unpaused_ns = self._time_ns - paused_ns
+        self._expected_ns = expected_times(steps, unpaused_ns)
+        self._gap_ns = steps.lull_ns - log.put_aside.within(*gap)
         paused_ns = np.minimum(self._longest_pause_ns(*gap), self._gap_ns)
         self._expected_gap_ns = np.nan_to_num(expected_times(steps, self._gap_ns - paused_ns))
         # Before any other step, the program may have been waiting for a request without saying so.
-        has_requests = np.isin(steps.stage, (DECODE, MIXED))
+        has_requests = ~steps.may_have_idled & ((steps.stage != OTHER) | steps.is_filler)
         self._gap_ns = np.where(has_requests, self._gap_ns, paused_ns)
         self._expected_gap_ns *= has_requests
         self._is_sparse = np.isnan(self._expected_ns)
-        self._expected_ns[self._is_sparse] = (self._time_ns - self._longest_pause_ns(*step))[self._is_sparse]
+        self._expected_ns[self._is_sparse] = unpaused_ns[self._is_sparse]
 
     def stalls(self) -> Iterator[Stalled]:
-        in_step = _is_stall(self._time_ns, self._expected_ns)
-        with_gap_ns = self._expected_ns + self._gap_ns - self._expected_gap_ns
-        in_gap = _is_stall(with_gap_ns, self._expected_ns) & _is_stall(self._gap_ns, self._expected_gap_ns)
+        expected_ns, lost_in_gap_ns = self._expected_ns, self._gap_ns - self._expected_gap_ns
+        in_step = is_stall(self._time_ns, expected_ns)
+        in_gap = is_stall(expected_ns + lost_in_gap_ns, expected_ns)
+        in_gap &= is_stall(self._gap_ns, self._expected_gap_ns)
         yield from self._own(np.flatnonzero(in_step | in_gap), in_gap)
-        usual_ns = np.where(in_step, self._expected_ns, self._time_ns)  # no moment counts twice
+        usual_ns = np.where(in_step, expected_ns, self._time_ns)  # no moment counts twice
         yield self._behind_prefills(usual_ns + np.where(in_gap, self._expected_gap_ns, self._gap_ns))
         yield self._beside_chunks(usual_ns)
 
@@ -96,37 +113,49 @@ class _Detector:
         steps, has_gap = self._steps, in_gap[rows]
         found = self._records(
             rows,
-            steps.start_ns[rows] - steps.gap_ns[rows] * has_gap,
+            steps.began_ns[rows] - steps.lull_ns[rows] * has_gap,
             self._time_ns[rows] + self._gap_ns[rows] * has_gap,
             self._expected_ns[rows] + self._expected_gap_ns[rows] * has_gap,
         )
         found["between_steps"] = has_gap
         reasons, code = self._explain(rows, found)
-        is_warm_up = np.isin(rows, np.unique(steps.stage, return_index=True)[1]) & ~has_gap
+        is_first = np.isin(rows, np.unique(steps.stage, return_index=True)[1])
+        # A filler takes as long as whatever its peers run.
+        is_unjudged = ((is_first | steps.is_filler[rows]) & ~has_gap) | self._is_sparse[rows]
         for index, alike in groups(code, np.arange(len(rows))):
             is_excused = reasons[index].cause in ("unknown", "waiting")
-            kept = alike[~((is_warm_up | self._is_sparse[rows])[alike] & is_excused)]
-            yield self._stalled(reasons[index], found[kept])
+            yield self._stalled(reasons[index], found[alike[~(is_unjudged[alike] & is_excused)]])
 
     def _explain(self, rows: Column, found: Column) -> tuple[list[Reason], Column]:
-        """The longest pause, if that is half of the lost time. Otherwise the span that holds it."""
-        log, steps, stretch = self._log, self._steps, (found["start_ns"], found["end_ns"])
-        lost_ns = found["duration_ns"] - found["expected_ns"]
-        usual_wait_ns = np.median(log.waits.within(steps.start_ns, steps.end_ns))
+        """The GPU, or the longest pause, if that has half of the lost time. Else the span that has."""
+        log, steps, lost_ns = self._log, self._steps, found["lost_ns"]
+        stretch = found["start_ns"], found["end_ns"]
+        usual_wait_ns = np.median(log.waits.within(steps.began_ns, steps.done_ns))
         paused_ns: dict[Reason, Column] = {}
         for name, cover in log.pauses.items():
             if reason := _PAUSES.get(name):
                 paused_ns[reason] = paused_ns.get(reason, 0) + cover.within(*stretch)
         paused_ns[WAITING] = log.waits.within(*stretch) - usual_wait_ns
-        # A collection or a compilation may hold a wait for a core, and lengthens any wait that it falls in.
-        for reason, most in ((_STARVED, 0.6), (WAITING, 0.55)):
+        # Any other pause may hold these. Each lengthens a wait that it falls in.
+        for reason, most in ((_STARVED, 0.62), (_STOPPED, 0.6), (WAITING, 0.55)):
             paused_ns[reason] = np.minimum(paused_ns.get(reason, 0), most * lost_ns)
         explained_ns = np.array(list(paused_ns.values()))
-        spans = [_NO_REASON._replace(span=name) for name in log.spans.names]
-        reasons = [*paused_ns, PROFILER, _NO_REASON, *spans]
-        otherwise = np.where(steps.is_undisturbed[rows], 2 + self._span_holding(rows, lost_ns), 0)
-        is_explained = explained_ns.max(axis=0) >= lost_ns / 2
-        return reasons, np.where(is_explained, explained_ns.argmax(axis=0), len(paused_ns) + otherwise)
+        is_on_device = self._lost_on_device_ns(rows) > lost_ns / 2
+        is_explained = (explained_ns.max(axis=0) >= lost_ns / 2) & ~is_on_device
+        places = [_NO_REASON._replace(span=name) for name in (ON_DEVICE, None, *log.spans.names)]
+        reasons = [*paused_ns, PROFILER, *places]
+        place = np.where(is_on_device, 0, 2 + self._span_holding(rows, lost_ns))
+        code = np.where(is_explained, explained_ns.argmax(axis=0), len(paused_ns) + 1 + place)
+        # In a capture, the rank that is waited for is busy with ours too.
+        is_ours = ~steps.is_undisturbed[rows] & (~is_explained | (code == reasons.index(WAITING)))
+        return reasons, np.where(is_ours, len(paused_ns), code)
+
+    def _lost_on_device_ns(self, rows: Column) -> Column:
+        """After the host had launched the whole step. That is where a GPU waits for another rank's."""
+        steps = self._steps
+        stages, usual_share, _ = medians_by(steps.stage, steps.tail_ns / steps.time_ns.clip(min=1))
+        usual_ns = usual_share[np.searchsorted(stages, steps.stage[rows])] * self._expected_ns[rows]
+        return np.asarray(steps.tail_ns[rows] - usual_ns)
 
     def _span_holding(self, rows: Column, lost_ns: Column) -> Column:
         """-1 where no span does."""
@@ -145,10 +174,10 @@ class _Detector:
     def _behind_prefills(self, cycle_ns: Column) -> Stalled:
         """A decode step whose requests had to wait for the prefills of others."""
         steps = self._steps
-        others = np.flatnonzero(steps.stage != PREFILL)
+        others = np.flatnonzero((steps.stage != PREFILL) & ~steps.is_filler)
         before, rows = others[:-1], others[1:]
         idled = np.cumsum(steps.follows_idle)
-        is_behind = (rows - before > 1) & (idled[rows] == idled[before])
+        is_behind = (steps.stage[rows - 1] == PREFILL) & (idled[rows] == idled[before])
         is_behind &= np.isin(steps.stage[before], (DECODE, MIXED)) & (steps.stage[rows] == DECODE)
         before, rows = before[is_behind], rows[is_behind]
         holds_older = (steps.batch_size[rows] > steps.batch_size[rows - 1]) | (
@@ -158,22 +187,23 @@ class _Detector:
         total_ns = np.cumsum(cycle_ns)
         expected_ns = (self._expected_ns + self._expected_gap_ns)[rows]
         duration_ns = total_ns[rows - 1] - total_ns[before] + expected_ns
-        found = self._records(rows, steps.end_ns[before], duration_ns, expected_ns)
-        found["between_steps"] = True
-        return self._stalled(PREFILLS, found[holds_older & _is_stall(duration_ns, expected_ns)])
+        found = self._records(rows, steps.done_ns[before], duration_ns, expected_ns)
+        found["between_steps"], found["first_step"] = True, steps.number[before + 1]
+        return self._stalled(PREFILLS, found[holds_older])
 
     def _beside_chunks(self, time_ns: Column) -> Stalled:
         steps = self._steps
         decodes = np.flatnonzero(steps.stage == DECODE)
         rows = np.flatnonzero((steps.stage == MIXED) & bool(len(decodes)))
         nearest = decodes[(np.searchsorted(decodes, rows) - 1).clip(min=0)]
-        found = self._records(rows, steps.start_ns[rows], time_ns[rows], self._expected_ns[nearest])
-        return self._stalled(CHUNK, found[_is_stall(found["duration_ns"], found["expected_ns"])])
+        found = self._records(rows, steps.began_ns[rows], time_ns[rows], self._expected_ns[nearest])
+        return self._stalled(CHUNK, found[found["lost_ns"] > 0])
 
     def _records(self, rows: Column, start_ns: Column, duration_ns: Column, expected_ns: Column) -> Column:
         found, steps = np.zeros(len(rows), _STALL), self._steps
-        found["step"], found["stage"] = steps.number[rows], steps.stage[rows]
-        found["start_ns"], found["end_ns"] = start_ns, steps.end_ns[rows]
+        found["first_step"] = found["step"] = steps.number[rows]
+        found["stage"], found["start_ns"], found["end_ns"] = steps.stage[rows], start_ns, steps.done_ns[rows]
+        found["lost_ns"], found["is_largest_share"] = duration_ns - expected_ns, True
         found["duration_ns"], found["expected_ns"] = duration_ns, expected_ns
         return found
 
@@ -187,5 +217,5 @@ class _Detector:
         return np.asarray(np.max([0 * start_ns, *(c.within(start_ns, end_ns) for c in covers)], axis=0))
 
 
-def _is_stall(time_ns: Column, expected_ns: Column) -> Column:
+def is_stall(time_ns: Column, expected_ns: Column) -> Column:
     return np.asarray((time_ns >= STALL_RATIO * expected_ns) & (time_ns - expected_ns >= LEAST_STALL_NS))

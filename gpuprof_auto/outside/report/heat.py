@@ -14,9 +14,12 @@ class HeatMap:
     def __init__(self) -> None:
         self._steps_in_a_column = 0
         self._own_ns: dict[Member, dict[int, float]] = {}
+        self._tail_ns = 0.0  # gives a GPU's steps their length back, so that a brief host is not magnified
 
     def add(self, activity: Activity) -> None:
         number = activity.steps.number
+        if isinstance(activity, Logged):
+            self._tail_ns = max(self._tail_ns, float(np.median(activity.steps.tail_ns)))
         self._steps_in_a_column = self._steps_in_a_column or int(np.ptp(number)) // _COLUMNS + 1
         first_steps, own_ns, _ = medians_by(
             number - (number - 1) % self._steps_in_a_column, _own_ns(activity)
@@ -31,6 +34,7 @@ class HeatMap:
         """The first step of each column, and a matrix of members by columns."""
         steps = sorted({step for own in self._own_ns.values() for step in own})[-4 * _COLUMNS :]
         own_ns = np.array([[own.get(step, np.nan) for step in steps] for own in self._own_ns.values()])
+        own_ns += self._tail_ns
         return steps, 100 * (own_ns / np.nanmedian(own_ns, axis=0).clip(min=1) - 1)
 
 
@@ -39,6 +43,6 @@ def _own_ns(activity: Activity) -> Column:
     if isinstance(activity, Traced) and activity.gpu:
         return activity.gpu.compute_ns
     if isinstance(activity, Logged):
-        waited_ns = activity.waits.within(steps.start_ns - steps.busy_gap_ns, steps.end_ns)
-        return np.asarray(steps.wall_ns + steps.busy_gap_ns - waited_ns)
+        waited_ns = activity.waits.within(steps.done_ns - steps.cycle_ns, steps.done_ns)
+        return np.asarray(steps.cycle_ns - waited_ns - steps.tail_ns).clip(min=0)  # a tail may be a wait too
     return steps.cycle_ns

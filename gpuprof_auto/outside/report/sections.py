@@ -19,10 +19,13 @@ def stage_table(report: Report) -> Table:
             stage.p99_ms,
             stage.tokens_per_s,
             _sizes(stage.batch_size) if stage.batch_size else None,
+            None if stage.acceptance_rate is None else f"{stage.acceptance_rate:.0%}",
         ]
         for name, stage in report.stages.items()
     ]
-    return Table("Stages", ["stage", "steps", "p50 ms", "p99 ms", "tokens/s", "batch"], rows)
+    return Table(
+        "Stages", ["stage", "steps", "p50 ms", "p99 ms", "tokens/s", "batch", "drafts accepted"], rows
+    )
 
 
 def host_table(report: Report) -> Table:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Activity, Logged
-from gpuprof_auto.outside.evidence.steps import Steps, mean_per_step
+from gpuprof_auto.outside.evidence.steps import DECODE, Steps, mean_per_step
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ms
 from gpuprof_auto.settings.windows import STAGES
@@ -30,15 +30,16 @@ class Stage:
     tokens_per_s: float | None
     batch_size: Sizes | None
     host_ms_per_step: dict[str, float]  # by span, without its children
+    acceptance_rate: float | None  # of draft tokens
 
 
 def describe_stages(activities: Sequence[Activity]) -> dict[str, Stage]:
     """Of one rank for each replica. Traces count only for a stage that no step log has."""
     stages = {}
     for code, name in enumerate(STAGES):
-        having = [activity for activity in activities if (activity.steps.stage == code).any()]
+        having = [activity for activity in activities if _of_stage(activity.steps, code).any()]
         if chosen := [activity for activity in having if isinstance(activity, Logged)] or having:
-            stages[name] = _describe(chosen, [activity.steps.stage == code for activity in chosen])
+            stages[name] = _describe(chosen, [_of_stage(activity.steps, code) for activity in chosen])
     return stages
 
 
@@ -48,8 +49,9 @@ def _describe(activities: Sequence[Activity], of_stage: list[Column]) -> Stage:
     calm = [rows & a.steps.is_undisturbed for a, rows in zip(activities, of_stage, strict=True)]
     calm = calm if any(rows.any() for rows in calm) else of_stage
     timed = Steps.join([a.steps[rows] for a, rows in zip(activities, calm, strict=True)])
+    timed = timed[_or_all(timed.device_ns >= 0)]  # of the others, only the launch is known
     counted, sizes = timed[timed.tokens >= 0], steps.batch_size[steps.batch_size >= 0]
-    p50_ns, p99_ns = np.percentile(steps.time_ns, [50, 99])
+    p50_ns, p99_ns = np.percentile(steps.time_ns[_or_all(steps.device_ns >= 0)], [50, 99])
     spans = mean_per_step([(a.spans, rows & a.has_spans) for a, rows in zip(activities, calm, strict=True)])
     is_traced = not isinstance(activities[0], Logged)
     return Stage(
@@ -59,14 +61,25 @@ def _describe(activities: Sequence[Activity], of_stage: list[Column]) -> Stage:
         p50_ms=as_ms(p50_ns),
         p99_ms=as_ms(p99_ns),
         total_ms=as_ms(timed.cycle_ns.mean() * len(steps)),
-        tokens_per_s=round(1e9 * int(counted.tokens.sum()) / max(int(counted.cycle_ns.sum()), 1), 1)
+        tokens_per_s=round(1e9 * int(counted.useful_tokens.sum()) / max(int(counted.cycle_ns.sum()), 1), 1)
         if len(counted)
         else None,
         batch_size=Sizes(*map(int, np.percentile(sizes, [0, 50, 100], method="lower")))
         if len(sizes)
         else None,
         host_ms_per_step={name: as_ms(ns) for name, ns in spans.items()},
+        acceptance_rate=_acceptance_rate(every[(every.drafted > 0) & (every.stage == DECODE)]),
     )
+
+
+def _of_stage(steps: Steps, stage: int) -> Column:
+    return np.asarray((steps.stage == stage) & ~steps.is_filler)
+
+
+def _acceptance_rate(steps: Steps) -> float | None:
+    """Each request gets one token whatever becomes of its drafts."""
+    accepted = (steps.produced - steps.batch_size).clip(min=0)
+    return round(float(accepted.sum() / steps.drafted.sum()), 4) if len(steps) else None
 
 
 def _or_all(rows: Column) -> Column:

@@ -1,14 +1,16 @@
 """Stalls as the report gives them: one by one, and grouped where they repeat."""
 
+from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.spans import place_of
+from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.report.detect import Stalled
 from gpuprof_auto.outside.tables import format_cell
+from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ms, as_ranges
 from gpuprof_auto.settings.windows import STAGES
 
@@ -28,13 +30,17 @@ class Stall:
     detail: str
     waited_for: int | None
     stack: str | None
+    parts_ms: dict[str, float]  # the lost time by cause, the largest first
 
     def describe(self) -> str:
         when = f"{datetime.fromisoformat(self.time):%H:%M:%S}, " if self.time else ""
+        parts = ", ".join(
+            f"{cause.replace('_', ' ')} {format_cell(ms)} ms" for cause, ms in self.parts_ms.items()
+        )
         return (
             f"{when}step {self.step}, rank {self.rank}: {format_cell(self.duration_ms)} ms"
             f" against {format_cell(self.expected_ms)} expected; {self.detail}"
-        )
+        ) + f" (lost to {parts})" * (len(self.parts_ms) > 1)
 
 
 @dataclass(frozen=True)
@@ -54,47 +60,60 @@ class StallGroup:
 
 
 def list_stalls(stalls: list[Stalled]) -> list[Stall]:
-    """In the order of their steps."""
-    listed = []
+    """In the order of their steps, each under the cause with the largest share."""
+    listed, of_member = [], _by_member(stalls)
     for alike in partition(stalls, lambda stalled: stalled.reason.cause):
+        rows = np.concatenate([stalled.rows for stalled in alike])
         ends = np.cumsum([len(stalled.rows) for stalled in alike])
-        longest = np.argsort(-np.concatenate([stalled.lost_ns for stalled in alike]))[:MOST_LISTED]
+        longest = np.argsort(-_whole_ns(rows))[: min(MOST_LISTED, rows["is_largest_share"].sum())]
         for row, index in zip(longest, np.searchsorted(ends, longest, "right"), strict=True):
-            listed.append(_stall(alike[index], row - ends[index]))
+            listed.append(_stall(alike[index], row - ends[index], of_member[alike[index].member]))
     return sorted(listed, key=lambda stall: (stall.step, stall.rank))
 
 
 def group_stalls(stalls: list[Stalled]) -> list[StallGroup]:
-    """The costliest first, and a culprit before those who waited."""
-    found = []
-    for alike in partition(stalls, _detail):
-        by_rank = partition(alike, lambda stalled: stalled.member)
-        worst = max(by_rank, key=_lost_ns)
-        longest = max(alike, key=lambda stalled: int(stalled.lost_ns.max()))
+    """The costliest first, and a culprit before those who waited. Each has its own share of a stall."""
+    found, of_member = [], _by_member(stalls)
+    for alike in partition(stalls, lambda stalled: stalled.detail):
+        longest = max(alike, key=lambda stalled: int(_whole_ns(stalled.rows).max()))
+        if not _whole_ns(longest.rows).any():
+            continue
+        worst = max(_by_member(alike).values(), key=_lost_ns)
         found.append(
             StallGroup(
                 cause=longest.reason.cause,
                 ranks=sorted({stalled.member.rank.number for stalled in alike}),
                 count=sum(len(stalled.rows) for stalled in worst),
                 lost_ms=as_ms(_lost_ns(worst)),
-                longest=_stall(longest, int(longest.lost_ns.argmax())),
+                longest=_stall(longest, int(_whole_ns(longest.rows).argmax()), of_member[longest.member]),
             )
         )
     return sorted(found, key=lambda group: (group.longest.waited_for is not None, -group.lost_ms))
+
+
+def _whole_ns(rows: Column) -> Column:
+    """All that a stall lost, on the row of its cause."""
+    return np.asarray((rows["duration_ns"] - rows["expected_ns"]) * rows["is_largest_share"])
+
+
+def _by_member(stalls: list[Stalled]) -> dict[Member, list[Stalled]]:
+    return {own[0].member: own for own in partition(stalls, lambda stalled: stalled.member)}
 
 
 def _lost_ns(stalls: list[Stalled]) -> int:
     return sum(int(stalled.lost_ns.sum()) for stalled in stalls)
 
 
-def _detail(stalled: Stalled) -> str:
-    if stalled.waited_for:
-        return f"waited for {stalled.waited_for.name}"
-    _, detail, span = stalled.reason
-    return detail if span is None else f"{detail}, {place_of(span)}"
+def _parts_ms(stalled: Stalled, row: Column, of_member: list[Stalled]) -> dict[str, float]:
+    parts_ns: Counter[str] = Counter()
+    is_shared = row["lost_ns"] < row["duration_ns"] - row["expected_ns"] - 1000
+    for other in of_member if is_shared else ():
+        parts_ns[other.reason.cause] += int(other.lost_ns[other.rows["end_ns"] == row["end_ns"]].sum())
+    parts_ns[stalled.reason.cause] = parts_ns[stalled.reason.cause] or int(row["lost_ns"])
+    return {cause: as_ms(ns) for cause, ns in parts_ns.most_common() if ns}
 
 
-def _stall(stalled: Stalled, index: int) -> Stall:
+def _stall(stalled: Stalled, index: int, of_member: list[Stalled]) -> Stall:
     row, time = stalled.rows[index], None
     if stalled.zero_unix_ns is not None:
         moment = datetime.fromtimestamp((stalled.zero_unix_ns + int(row["start_ns"])) / 1e9).astimezone()
@@ -109,7 +128,8 @@ def _stall(stalled: Stalled, index: int) -> Stall:
         duration_ms=as_ms(row["duration_ns"]),
         expected_ms=as_ms(row["expected_ns"]),
         cause=stalled.reason.cause,
-        detail=_detail(stalled),
+        detail=stalled.detail,
         waited_for=stalled.waited_for.rank.number if stalled.waited_for else None,
         stack=next(stacks, None),
+        parts_ms=_parts_ms(stalled, row, of_member),
     )

@@ -24,14 +24,16 @@ from gpuprof_auto.rundir.names import step_label
 from gpuprof_auto.rundir.step_log import UNKNOWN_COUNT, UNKNOWN_NS
 from gpuprof_auto.settings.windows import STAGES
 
-_STEP, _SPAN, _PAUSE, _STACK = range(4)
+_STEP, _SPAN, _PAUSE, _STACK, _DEVICE_STEP = range(5)
 _KINDS = [
     Kind(SLICE, "step"),
     Kind(SLICE, ANNOTATION),
     Kind(SLICE, "pause"),
     Kind(INSTANT, "stack", (("s", "t"),)),
+    Kind(SLICE, "device_step"),
 ]
 _NO_ARGS, _OPEN = range(2)
+_DEVICE_TID = 1_000_000
 
 
 def as_trace(log: StepLog, pid: int) -> Trace:
@@ -44,8 +46,9 @@ def as_trace(log: StepLog, pid: int) -> Trace:
     threads = Codes([log.header.main_thread])
 
     def track(title: str, order: int) -> int:
-        tracks.threads[Track(pid, order + 1)] = Caption(title, order)
-        return tracks[Track(pid, order + 1)]
+        tid = order + 1 or _DEVICE_TID
+        tracks.threads[Track(pid, tid)] = Caption(title, order)
+        return tracks[Track(pid, tid)]
 
     def thread_track(thread: int) -> int:
         return track(f"thread {threads[thread]}" if threads[thread] else "main thread", 2 + threads[thread])
@@ -63,6 +66,14 @@ def as_trace(log: StepLog, pid: int) -> Trace:
     steps, stacks = log.steps, log.stacks
     labels = map_rows(label, steps["stage"].copy(), steps["batch_size"].copy(), steps["tokens"].copy())
     add(steps, _STEP, track=track("steps", 0), name=labels, args=2 + np.arange(len(steps)))
+    on_device = log.of_steps("device_steps", steps)
+    if len(timed_rows := np.flatnonzero(on_device["start_ns"])):
+        start_ns, end_ns = (on_device[field][timed_rows] for field in ("device_start_ns", "device_end_ns"))
+        start_ns = np.maximum(start_ns, np.r_[0, end_ns[:-1]]).clip(
+            max=end_ns
+        )  # the two clocks are tied loosely
+        columns = {"track": track("steps on the GPU", -1), "name": labels[timed_rows], "args": 2 + timed_rows}
+        events.add(Events.of(start_ns, duration_ns=end_ns - start_ns, kind=_DEVICE_STEP, **columns))
     for records, kind in ((spans, _SPAN), (log.pauses, _PAUSE)):
         on = map_rows(thread_track, records["thread"].copy()) if kind == _SPAN else track("pauses", 1)
         named = map_rows(lambda code: names[log.name(code)], records["name"].copy())

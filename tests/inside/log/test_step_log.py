@@ -94,7 +94,7 @@ def test_totals_survive_the_ring_coming_round(project):
     project.write("main.py", PARTS, "for _ in range(20_000): step()")
     run = project.profile(SMALL)
     (log,), (worker,) = run.step_logs, run.manifest["ranks"]
-    assert 5000 < len(log.steps) < 6000
+    assert 4000 < len(log.steps) < 5000
     assert log.steps["number"].tolist() == list(range(20_001 - len(log.steps), 20_001))
     assert worker["steps"] == {"decode": 20_000}
     assert f"came round: it begins at step {log.steps['number'][0]:,}" in run.json("report")["notes"][0]

@@ -28,6 +28,7 @@ class Batch:
     is_graph: bool = False
     delays: dict = field(default_factory=dict)  # by rank and `schedule` or `forward`
     collects: int | None = None  # the rank that collects garbage while it schedules
+    collection: float = 0  # how long that takes on a simulated clock
 
 
 @dataclass
@@ -39,13 +40,8 @@ class Done:
 
 class Server:
     def __init__(self, gpu, batches, loop=SYNC, slowness=1.0, exchange=ALL_REDUCE):
-        self.gpu, self.batches, self.loop, self.slowness, self.exchange = (
-            gpu,
-            batches,
-            loop,
-            slowness,
-            exchange,
-        )
+        self.gpu, self.batches, self.loop = gpu, batches, loop
+        self.slowness, self.exchange = slowness, exchange
         self.rank, self.ranks = gpu.rank, len(gpu.timeline.work)
         self.stream = Stream(gpu, 0, 1 if loop == OVERLAP else 0)
         self.done = []
@@ -66,9 +62,9 @@ class Server:
     def schedule(self, batch):
         self._sleep(batch.schedule + batch.delays.get((self.rank, "schedule"), 0))
         if batch.collects == self.rank:
-            self.collect_garbage()
+            self.collect_garbage(batch)
 
-    def collect_garbage(self):
+    def collect_garbage(self, batch):
         gc.collect()
 
     def run_batch(self, batch):

@@ -1,0 +1,113 @@
+"""Whether the GPU waits for the host. Time between two events is not busy time, so some of it is unseen."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from gpuprof_auto.outside.evidence.kinds import waits_for_gpu
+from gpuprof_auto.outside.evidence.roles import Roles
+from gpuprof_auto.outside.evidence.spans import IN_STEP, place_of
+from gpuprof_auto.outside.evidence.steps import Steps
+from gpuprof_auto.outside.report.finding import FEWEST_STEPS, Finding, capture_command
+from gpuprof_auto.outside.report.stages import Stage
+from gpuprof_auto.outside.report.work import Gpu, Work, one_step_of
+from gpuprof_auto.outside.words import in_ms
+from gpuprof_auto.settings.windows import STAGES
+
+_HOST_BOUND_SHARE = 0.2
+_LEAST_HOST_NS = 0.2e6  # below this, it is our own spans that are measured
+
+
+def host_bound(
+    steps: Steps | None, stages: Mapping[str, Stage], work: Mapping[str, Work], roles: Roles
+) -> list[Finding]:
+    """Of decode or, on a server that has none, of prefill. `steps` are the undisturbed ones."""
+    name = next((name for name in ("decode", "mixed", "prefill") if name in stages), "")
+    own = steps[steps.stage == STAGES.index(name)] if steps and name else None
+    logged: list[Finding] = []
+    if own and len(own) >= FEWEST_STEPS and not stages[name].profiled:
+        logged = list(_by_the_log(own, name, stages[name], work[name].gpu if name in work else None, roles))
+    if logged and logged[0].kind == "host_bound":
+        return logged
+    return list(_by_the_traces(work, own)) or logged
+
+
+def _by_the_log(steps: Steps, name: str, stage: Stage, gpu: Gpu | None, roles: Roles) -> Iterator[Finding]:
+    has_gpu = bool(np.median(steps.device_ns) > 0)
+    timed = steps[steps.device_ns > 0] if has_gpu else steps
+    idle_ns = timed.cycle_ns - (timed.device_ns if has_gpu else timed.time_ns)
+    share = np.median(idle_ns / timed.cycle_ns.clip(min=1))
+    # A profiler only slows the host, so a GPU that is busy even in a trace is busy.
+    keeps_up = timed.is_launch_bound.mean() > 0.5 and not (gpu and gpu.idle_share < _HOST_BOUND_SHARE)
+    forward = [span for span in stage.host_ms_per_step if roles.get(span) == "forward"]
+    subject, command = f"{name.capitalize()} is host-bound", capture_command(name)
+    if share >= _HOST_BOUND_SHARE and np.median(idle_ns) >= _LEAST_HOST_NS:
+        around = {s: ms for s, ms in stage.host_ms_per_step.items() if s not in (IN_STEP, *forward)}
+        if has_gpu:
+            around = _without_the_wait(around, float(np.median(timed.tail_ns)) / 1e6, roles)
+        what = (
+            "the GPU is idle for" + " at least" * bool(keeps_up)
+            if has_gpu
+            else "the model is not running for"
+        )
+        yield Finding(
+            "host_bound",
+            f"{subject}: {what} {share:.0%} of a step, {in_ms(np.median(idle_ns))}."
+            + _owner(_idle_for_the_host(gpu) if gpu else around),
+            f"{_shorten(steps) if has_gpu else 'Shorten that code'}. To see inside it: {command}",
+        )
+    elif keeps_up and forward:  # an engine's forward only launches
+        launching = f"{in_ms(np.median(timed.time_ns - timed.tail_ns))} to launch a step"
+        idle = f" Under the profiler it was idle for {gpu.idle_share:.0%}." if gpu else ""
+        yield Finding(
+            "host_bound",
+            f"{subject}: the host takes {launching}, and the GPU keeps up with it.{idle}",
+            f"{_shorten(steps)}." + f" Only a capture shows how long the GPU is idle: {command}" * (not gpu),
+        )
+    elif keeps_up:
+        yield Finding(
+            "gpu_use_unknown",
+            f"The GPU ends each {name} step when the host does. Either the host waits for it within the"
+            " step, or it waits for the host's launches.",
+            f"Only a capture can tell which: {command}",
+        )
+
+
+def _without_the_wait(ms_by_span: dict[str, float], tail_ms: float, roles: Roles) -> dict[str, float]:
+    """While the GPU finishes a step, the host waits wherever it needs the result."""
+    waiting = [span for span in ms_by_span if roles.get(span) in ("sample", "results")]
+    longest = max(waiting, key=ms_by_span.__getitem__, default=None)
+    return {span: max(ms - tail_ms, 0) if span == longest else ms for span, ms in ms_by_span.items()}
+
+
+def _by_the_traces(work: Mapping[str, Work], steps: Steps | None) -> Iterator[Finding]:
+    stage = "decode" if "decode" in work else next(iter(work), "")
+    gpu = work[stage].gpu if work else None
+    if not gpu or gpu.idle_share < _HOST_BOUND_SHARE:
+        return
+    idle = f"the GPU is idle for {gpu.idle_share:.0%} of {one_step_of(stage)}"
+    if 2 * sum((on_host := _idle_for_the_host(gpu)).values()) >= gpu.idle_ms:
+        advice = f"{_shorten(steps)}. A profiler slows the host; gpuprof-run --light does so less."
+        yield Finding("host_bound", f"Host-bound while profiled: {idle}.{_owner(on_host)}", advice)
+    else:
+        yield Finding(
+            "gpu_idle",
+            f"By the trace, {idle}, yet the host was waiting for it.{_owner(gpu.idle_ms_by_span)}",
+            "It may have run work from before the trace began, or another process's: capture more steps.",
+        )
+
+
+def _idle_for_the_host(gpu: Gpu) -> dict[str, float]:
+    return {span: ms for span, ms in gpu.idle_ms_by_span.items() if not waits_for_gpu(span)}
+
+
+def _shorten(steps: Steps | None) -> str:
+    uses_graphs = bool(steps and steps.graph_replays.any())
+    return "Shorten that code, or overlap it with the GPU" + ", or turn CUDA graphs on" * (not uses_graphs)
+
+
+def _owner(ms_by_span: Mapping[str, float]) -> str:
+    if not ms_by_span:
+        return ""
+    span = max(ms_by_span, key=ms_by_span.__getitem__)
+    return f" The largest part, {in_ms(ms_by_span[span] * 1e6)}, is {place_of(span)}."
