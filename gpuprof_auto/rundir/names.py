@@ -1,10 +1,13 @@
 """Ranks, and the names of their traces, which follow SGLang's."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 STAGE_SUFFIXES = {"prefill": "EXTEND", "decode": "DECODE", "mixed": "MIXED"}
 TRACE_SUFFIX = ".trace.json.gz"
 NSYS_CAPTURE_RANGE = "gpuprof.capture"
+
+ServerRole = Literal["prefill", "decode"]
 
 
 @dataclass(frozen=True)
@@ -17,11 +20,20 @@ class Rank:
     dp: int | None = None
     pp: int | None = None
     ep: int | None = None
+    role: ServerRole | None = None  # where prefill and decode have servers, and so jobs, of their own
+    shares_collectives: bool | None = None  # with the other data-parallel ranks, if the engine says
 
     @property
     def label(self) -> str:
         axes = {"TP": self.tp, "DP": self.dp, "PP": self.pp, "EP": self.ep}
-        return "-".join(f"{axis}-{index}" for axis, index in axes.items() if index is not None)
+        place = "-".join(f"{axis}-{index}" for axis, index in axes.items() if index is not None)
+        return f"{self.role}-{place}" if self.role else place
+
+    @property
+    def group(self) -> str:
+        """The same for the ranks of a run that give each step the same number."""
+        replica = f"replica {0 if self.shares_collectives else self.dp or 0}"
+        return f"{self.role} {replica}" if self.role else replica
 
 
 def step_label(stage: str, batch_size: int | None, tokens: int | None, mode: str | None = None) -> str:
@@ -34,8 +46,8 @@ def trace_name(prefix: str | None, capture_id: str, rank: Rank, stage: str) -> s
     return _name(prefix, capture_id, rank.label, STAGE_SUFFIXES.get(stage))
 
 
-def merged_name(prefix: str | None, capture_id: str, stage: str) -> str:
-    return _name("merged", prefix, capture_id, STAGE_SUFFIXES.get(stage))
+def merged_name(prefix: str | None, capture_id: str, stage: str, role: str | None = None) -> str:
+    return _name("merged", prefix, capture_id, role, STAGE_SUFFIXES.get(stage))
 
 
 def snapshot_name(trace: str, number: int) -> str:

@@ -14,14 +14,16 @@ class Member:
     rank: Rank
     host: str | None
     place: Path
+    is_of_first_job: bool = True  # among those of its role
 
     @property
     def name(self) -> str:
-        has_axes = self.rank.label != f"TP-{self.rank.number}"
+        role, axes = self.rank.role, replace(self.rank, role=None).label
         return (
-            f"rank {self.rank.number}"
-            + f" ({self.rank.label})" * has_axes
-            + f" of {self.place}" * (self.job > 0)
+            f"{role} " * bool(role)
+            + f"rank {self.rank.number}"
+            + f" ({axes})" * (axes != f"TP-{self.rank.number}")
+            + f" of {self.place}" * (not self.is_of_first_job)
         )
 
     @property
@@ -47,16 +49,20 @@ class Leaders:
 @dataclass
 class _Job:
     world_size: int
+    role: str | None
     labels: set[str] = field(default_factory=set)
     numbers: set[int] = field(default_factory=set)
 
 
 class Roster:
-    """Folders with different ranks are nodes of one job. One that repeats a rank is another job."""
+    """Folders with different ranks are nodes of one job. One that repeats a rank is another job.
+
+    So is each role, even within one folder.
+    """
 
     def __init__(self) -> None:
         self._jobs: list[_Job] = []
-        self._job_of: dict[Path, int] = {}
+        self._job_of: dict[tuple[Path, str | None], int] = {}
         self._members: dict[tuple[Path, str], Member] = {}
 
     @property
@@ -65,20 +71,22 @@ class Roster:
 
     def member(self, place: Path, rank: Rank, host: str | None) -> Member:
         if (place, rank.label) not in self._members:
-            job = self._jobs[self._find_job(place, rank)]
+            job = self._jobs[index := self._find_job(place, rank)]
             while rank.number in job.numbers:  # in SGLang's own traces, each replica counts from 0
                 rank = replace(rank, number=rank.number + rank.world_size)
             job.labels.add(rank.label)
             job.numbers.add(rank.number)
-            self._members[place, rank.label] = Member(self._job_of[place], rank, host, place)
+            is_first = all(earlier.role != rank.role for earlier in self._jobs[:index])
+            self._members[place, rank.label] = Member(index, rank, host, place, is_first)
         return self._members[place, rank.label]
 
     def _find_job(self, place: Path, rank: Rank) -> int:
-        if place not in self._job_of:
+        if (place, rank.role) not in self._job_of:
             has_room = [
-                job.world_size == rank.world_size and rank.label not in job.labels for job in self._jobs
+                (job.world_size, job.role) == (rank.world_size, rank.role) and rank.label not in job.labels
+                for job in self._jobs
             ]
-            self._job_of[place] = [*has_room, True].index(True)
+            self._job_of[place, rank.role] = [*has_room, True].index(True)
             if not any(has_room):
-                self._jobs.append(_Job(rank.world_size))
-        return self._job_of[place]
+                self._jobs.append(_Job(rank.world_size, rank.role))
+        return self._job_of[place, rank.role]

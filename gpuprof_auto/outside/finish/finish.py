@@ -45,8 +45,13 @@ def finish_locked_run(run: RunDirectory, exit_status: int | None = None, ended: 
         _keep_manifest(run)
     start = _with_exit_status(run, read_manifest(run), exit_status)
     published = Publisher(run).publish(logs, ended)
-    workers = sorted(_workers(logs), key=lambda worker: worker.rank)
-    captures = [outcome for log in logs for outcome in capture_outcomes(log, published, ended)]
+    workers = sorted(_workers(logs), key=lambda worker: (worker.role or "", worker.rank))
+    captures = [
+        msgspec.structs.replace(outcome, role=ready.rank.role)
+        for log in logs
+        if (ready := log.last(records.WorkerReady))
+        for outcome in capture_outcomes(log, published, ended)
+    ]
     if ended and not captures:
         captures = _unarmed_windows(start, workers)
     merges = merge_captures(run, start.recorded_settings(), logs, captures, start.merges, ended)
@@ -66,7 +71,7 @@ def finish_locked_run(run: RunDirectory, exit_status: int | None = None, ended: 
         engines={found.name: found.version for log in logs for found in log.every(records.EngineFound)},
         ranks=workers,
         probes=_probes(logs, start.probes.asked),
-        captures=sorted(captures, key=lambda capture: capture.rank or 0),
+        captures=sorted(captures, key=lambda capture: (capture.role or "", capture.rank or 0)),
         merges=merges,
         timeline=run.timeline.name if run.timeline.exists() else None,
         overwritten=overwritten,
@@ -126,6 +131,7 @@ def _workers(logs: list[ProcessLog]) -> Iterator[Worker]:
                 steps={stage: total.steps for stage, total in totals.items()},
                 tokens={stage: total.tokens for stage, total in totals.items()},
                 step_time_ms={stage: round(total.wall_ns / 1e6, 3) for stage, total in totals.items()},
+                role=ready.rank.role,
             )
 
 

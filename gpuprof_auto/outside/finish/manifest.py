@@ -28,6 +28,7 @@ class Worker(msgspec.Struct, frozen=True):
     steps: dict[str, int]
     tokens: dict[str, int]
     step_time_ms: dict[str, float]
+    role: str | None = None
 
 
 class ProbeOutcome(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -59,6 +60,7 @@ class CaptureOutcome(msgspec.Struct, frozen=True):
     pieces: int = 0
     pause_ms: float = 0.0
     repairs: list[str] = []
+    role: str | None = None
 
 
 class MergeOutcome(msgspec.Struct, frozen=True):

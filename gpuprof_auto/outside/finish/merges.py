@@ -1,12 +1,13 @@
 """One merged trace for each capture that several ranks made."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.finish.journals import ProcessLog
 from gpuprof_auto.outside.finish.manifest import CaptureOutcome, MergeOutcome
 from gpuprof_auto.rundir.layout import RunDirectory
-from gpuprof_auto.rundir.names import TRACE_SUFFIX, merged_name
+from gpuprof_auto.rundir.names import TRACE_SUFFIX, Rank, merged_name
 from gpuprof_auto.rundir.records import WorkerReady
 from gpuprof_auto.settings.options import Settings
 
@@ -19,8 +20,23 @@ def merge_captures(
     earlier: list[MergeOutcome],
     ended: bool,
 ) -> list[MergeOutcome]:
-    """While the run goes on, a capture waits for every live rank that may still write it."""
+    """Each role has its own, since each numbers its ranks from 0."""
     workers = [(log, worker.rank) for log in logs if (worker := log.last(WorkerReady))]
+    outcomes = [outcome for outcome in earlier if outcome.file]
+    done = {tuple(outcome.sources) for outcome in outcomes}
+    for role in dict.fromkeys(rank.role for _, rank in workers):
+        its_workers = [(log, rank) for log, rank in workers if rank.role == role]
+        its_captures = [capture for capture in captures if capture.role == role]
+        for name, files, missing in _due_merges(settings, its_workers, its_captures, ended):
+            if tuple(sources := [files[rank] for rank in sorted(files)]) not in done:
+                outcomes.append(_merge(run, name, sources, sorted(files), sorted(missing)))
+    return outcomes
+
+
+def _due_merges(
+    settings: Settings, workers: list[tuple[ProcessLog, Rank]], captures: list[CaptureOutcome], ended: bool
+) -> Iterator[tuple[str, dict[int, str], set[int]]]:
+    """While the run goes on, a capture waits for every live rank that may still write it."""
     world = range(max((rank.world_size for _, rank in workers), default=0))
     expected: defaultdict[str | None, set[int]] = defaultdict(set)
     expected[None] = {rank for rank in world if settings.ranks is None or rank in settings.ranks}
@@ -33,14 +49,11 @@ def merge_captures(
             unmerged |= set() if window.merge else {window.request}
             awaited[window.request] |= {rank.number} if window.is_open and log.folder.is_alive() else set()
 
-    outcomes = [outcome for outcome in earlier if outcome.file]
-    done = {tuple(outcome.sources) for outcome in outcomes}
     for (name, request), files in _files_by_merge(captures).items():
-        sources, missing = [files[rank] for rank in sorted(files)], expected[request] - files.keys()
+        missing = expected[request] - files.keys()
         is_due = request not in unmerged and (ended or not missing & awaited[request])
-        if is_due and len(files) > 1 and tuple(sources) not in done:
-            outcomes.append(_merge(run, name, sources, sorted(files), sorted(missing)))
-    return outcomes
+        if is_due and len(files) > 1:
+            yield name, files, missing
 
 
 def _files_by_merge(captures: list[CaptureOutcome]) -> dict[tuple[str, str | None], dict[int, str]]:
@@ -52,7 +65,8 @@ def _files_by_merge(captures: list[CaptureOutcome]) -> dict[tuple[str, str | Non
             # RPD's trace, where it lies beside torch's, is on another clock.
             prefixes = (capture.prefix, "-".join(filter(None, ["rpd", capture.prefix])))
             for file, prefix in zip(traces, prefixes, strict=False):
-                by_merge[merged_name(prefix, capture.id, capture.stage), capture.request][capture.rank] = file
+                name = merged_name(prefix, capture.id, capture.stage, capture.role)
+                by_merge[name, capture.request][capture.rank] = file
     return by_merge
 
 

@@ -16,6 +16,7 @@ from gpuprof_auto.rundir import control
 from gpuprof_auto.rundir.layout import RunDirectory, timestamp
 from gpuprof_auto.rundir.records import RequestDeclined, WindowsArmed, WorkerReady
 from gpuprof_auto.settings.options import Settings
+from gpuprof_auto.settings.windows import Window
 
 _ANSWER_S = 5
 _NOTICE_S = 6 * control.POLL_S
@@ -31,7 +32,10 @@ class Request:
 
 
 def describe_ranks(logs: list[ProcessLog]) -> str:
-    return f"rank{'s' * (len(logs) > 1)} {as_ranges(_worker(log).rank.number for log in logs)}"
+    numbers: dict[str, list[int]] = {}
+    for rank in (_worker(log).rank for log in logs):
+        numbers.setdefault(f"{rank.role} rank" if rank.role else "rank", []).append(rank.number)
+    return " and ".join(f"{word}{'s' * (len(own) > 1)} {as_ranges(own)}" for word, own in numbers.items())
 
 
 def live_workers(run: RunDirectory) -> list[ProcessLog]:
@@ -47,8 +51,10 @@ def arm(run: RunDirectory, settings: Settings, variables: dict[str, str]) -> Req
         for attempt in count(1):
             request_id = _new_id(run, settings.profile_id or timestamp())
             start_steps = _start_steps(workers, _NOTICE_S * attempt)
-            with_id = variables | {"GPUPROF_PROFILE_ID": request_id}
-            control.send(run.control, control.Arm(request_id, with_id, start_steps, attempt == _ATTEMPTS))
+            for windows, processes in _processes_by_windows(workers, settings).items():
+                own = variables | {"GPUPROF_PROFILE_ID": request_id, "GPUPROF_CAPTURE": windows}
+                own_steps = {process: start_steps[process] for process in processes}
+                control.send(run.control, control.Arm(request_id, own, own_steps, attempt == _ATTEMPTS))
             armed, declined, silent = _answers(run, request_id, set(start_steps))
             if not declined and armed:
                 return Request(request_id, armed, silent)
@@ -104,13 +110,28 @@ def _chosen_workers(run: RunDirectory, settings: Settings) -> list[ProcessLog]:
     chosen = [log for log in workers if settings.ranks is None or _worker(log).rank.number in settings.ranks]
     if not chosen:
         raise InputError(f"--ranks names none of the live ones, which are {describe_ranks(workers)}")
-    return chosen
+    return [log for log in chosen if _windows_of(log, chosen, settings)]
+
+
+def _windows_of(log: ProcessLog, workers: list[ProcessLog], settings: Settings) -> list[Window]:
+    """Beside a decode server, a prefill server is not asked for decode steps; and the other way round."""
+    role, roles = _worker(log).rank.role, {_worker(other).rank.role for other in workers}
+    return [window for window in settings.windows if role in (None, window.stage) or window.stage not in roles]
+
+
+def _processes_by_windows(workers: list[ProcessLog], settings: Settings) -> dict[str, list[str]]:
+    processes: dict[str, list[str]] = {}
+    for log in workers:
+        windows = ",".join(map(str, _windows_of(log, workers, settings)))
+        processes.setdefault(windows, []).append(log.folder.path.name)
+    return processes
 
 
 def _start_steps(workers: list[ProcessLog], notice_s: float) -> dict[str, int]:
     groups: dict[str, list[ProcessLog]] = {}
     for log in workers:
-        groups.setdefault(control.group_of(_worker(log).rank, log.folder.path.name), []).append(log)
+        rank = _worker(log).rank
+        groups.setdefault(rank.group if rank.world_size > 1 else log.folder.path.name, []).append(log)
 
     def latest_steps() -> list[int]:
         return [max(sum(t.steps for t in m.totals().values()) for m in g) for g in groups.values()]

@@ -14,6 +14,8 @@ from gpuprof_auto.outside.traces.tracks import FIRST_ADDED_PID, Caption, Id, Tra
 @dataclass
 class _Group:
     origin: Origin
+    role: str
+    label: str
     times_ns: list[tuple[int, int]] = field(default_factory=list)
     pids: dict[Id, int] = field(default_factory=dict)
     names: dict[Id, str] = field(default_factory=dict)
@@ -30,14 +32,14 @@ class RankGroups:
     def add(self, trace: Trace, origin: Origin, shift_ns: int) -> Callable[[Id], Id]:
         """Returns the new pid of each of the trace's."""
         first_ns, last_ns = (time_ns + shift_ns for time_ns in trace.time_range_ns())
-        same_rank = (
-            g for g in self._groups if (g.origin.label, g.origin.node) == (origin.label, origin.node)
-        )
+        role = _role(trace)
+        label = f"{role}-{origin.label}" if role else origin.label
+        same_rank = (g for g in self._groups if (g.label, g.origin.node) == (label, origin.node))
         group = next(
             (g for g in same_rank if all(last_ns <= a or b <= first_ns for a, b in g.times_ns)), None
         )
         if group is None:
-            self._groups.append(group := _Group(origin))
+            self._groups.append(group := _Group(origin, role, label))
         group.times_ns.append((first_ns, last_ns))
         gpu_tracks = np.flatnonzero(np.bincount(trace.events.track[trace.slices_of(*GPU_WORK)]))
         gpus = {trace.tracks.all[code].pid for code in gpu_tracks}
@@ -53,15 +55,22 @@ class RankGroups:
 
     def caption(self, tracks: Tracks) -> list[str]:
         """Name and sort the processes. Returns the ranks' labels, in order."""
-        groups = sorted(self._groups, key=lambda group: group.origin.order)
+        groups = sorted(self._groups, key=lambda group: (group.role, group.origin.order))
         has_nodes = len({group.origin.node_name for group in groups}) > 1
-        labels = [g.origin.label + f" on {g.origin.node_name}" * has_nodes for g in groups]
+        labels = [g.label + f" on {g.origin.node_name}" * has_nodes for g in groups]
         for group, label in zip(groups, labels, strict=True):
             for pid in sorted(group.pids, key=group.orders.__getitem__):
                 tracks.processes[group.pids[pid]] = Caption(
                     f"[{label}] {group.names[pid]}", len(tracks.processes)
                 )
         return list(dict.fromkeys(labels))
+
+
+def _role(trace: Trace) -> str:
+    match trace.header:
+        case {"gpuprof": {"rank": {"role": "prefill" | "decode" as role}}}:
+            return str(role)
+    return ""
 
 
 def _name(pid: Id, caption: Caption, is_gpu: bool, is_raw: bool) -> str:

@@ -25,7 +25,12 @@ def working_groups(members: Iterable[Member]) -> list[list[Member]]:
 
 
 def shares_collectives(stage: list[Member]) -> bool:
-    """Plain replicas repeat the tensor-parallel ranks. Data-parallel attention and experts divide them."""
+    """Plain replicas repeat the tensor-parallel ranks. Data-parallel attention and experts divide them.
+
+    The engine's own word counts for more: vLLM divides experts among replicas that look plain.
+    """
+    if (said := stage[0].rank.shares_collectives) is not None:
+        return said
     repeats_ranks = len({member.rank.tp for member in stage}) < len(stage)
     has_own_experts = len({member.rank.ep for member in stage}) == len(stage)
     return has_own_experts or not repeats_ranks

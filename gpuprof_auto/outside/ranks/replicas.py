@@ -10,6 +10,7 @@ from gpuprof_auto.outside.evidence.steps import Steps, medians_by
 from gpuprof_auto.outside.ranks.from_logs import LAUNCH_BOUND
 from gpuprof_auto.outside.ranks.lateness import DEVICE_THRESHOLD, Lateness, Others, judge
 from gpuprof_auto.outside.ranks.opinions import TRACES, Hearing, not_slow, slow
+from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.traces.columns import Column
 
 _NO_OVERLAP = "its batches differ too much in size from those of the other replicas"
@@ -22,6 +23,13 @@ class Replica(NamedTuple):
 
 
 def compare_replicas(replicas: list[Replica], source: str) -> Hearing:
+    """Within each role. Where replicas share collectives, one's load does not explain its time."""
+    independent = (replica for replica in replicas if not replica.members[0].rank.shares_collectives)
+    roles = partition(independent, lambda replica: replica.members[0].rank.role)
+    return Hearing([o for alike in roles if len(alike) > 1 for o in _compare(alike, source).opinions])
+
+
+def _compare(replicas: list[Replica], source: str) -> Hearing:
     loads = [replica.steps.load for replica in replicas]
     overall = _judge_at_matched_load(loads, [replica.time_ns for replica in replicas])
     on_device = _judge_at_matched_load(loads, [replica.steps.device_ns.clip(min=0) for replica in replicas])
