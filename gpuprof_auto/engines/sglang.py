@@ -3,6 +3,10 @@
 from functools import partial
 from typing import Any
 
+from . import sglang_rank
+from .sglang_drafts import describe_drafts
+from .sglang_group import describe_in_group
+from .sglang_idle import why_no_batch
 from .sglang_warmup import UNREAL_REQUEST_IDS
 
 # None for a batch that does no work. The reader of traces uses this table too.
@@ -24,24 +28,35 @@ STAGE_OF_MODE = {
 _passes_since_batch = 0
 
 
-def has_run_no_batch(scheduler: Any, *args: Any, **kwargs: Any) -> bool:
-    """Every loop, paused or not, handles its input once a pass; so passes without a batch mean idle."""
+def has_run_no_batch(scheduler: Any, *args: Any, **kwargs: Any) -> bool | str:
+    """Every loop, paused or not, handles its input once a pass."""
     global _passes_since_batch
     _passes_since_batch += 1
     # A pipeline visits one micro-batch a pass, and some are empty while it is busy.
-    return _passes_since_batch > 1 and _passes_since_batch > (
-        getattr(scheduler, "pp_loop_size", None) or getattr(scheduler, "pp_size", 1)
+    return (
+        _passes_since_batch > 1
+        and _passes_since_batch > (getattr(scheduler, "pp_loop_size", None) or getattr(scheduler, "pp_size", 1))
+        and why_no_batch(scheduler)
     )
 
 
-def describe_batch(scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+def describe_batch(scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
+    global _passes_since_batch
     mode = batch.forward_mode._name_  # read before the call: speculative workers overwrite it
+    if mode == "PREBUILT":  # it has no forward, but may run an idle batch inside
+        _passes_since_batch = 0
+        return None
+    if mode == "EXTEND" and getattr(batch, "decoding_reqs", None) is batch.reqs:
+        mode = "DECODE"  # run as an extend, so that it can replay the same graph as a peer's prefill
     context: Any = getattr(batch, "seq_lens_sum", False)
     if context is None and mode == "DECODE" and getattr(batch, "spec_info", None) is None:
         context = partial(getattr, batch, "seq_lens_sum")  # the forward works it out, and leaves it there
     elif type(context) is not int:
         context = _context_of(batch.reqs)
-    return _describe(mode, batch, context)
+    step = _describe(mode, batch, context)
+    if mode == "DECODE" and getattr(scheduler, "draft_worker", None) is not None:
+        step |= describe_drafts(scheduler, len(batch.reqs))
+    return describe_in_group(step, batch) if sglang_rank.shares_collectives else step
 
 
 def describe_prefill_batch(server: Any, batch: Any) -> dict[str, Any]:
@@ -74,6 +89,10 @@ def _describe(mode: str, batch: Any, context: Any) -> dict[str, Any]:
 
 def _context_of(requests: list[Any]) -> int:
     return sum([len(request.origin_input_ids) + len(request.output_ids) for request in requests])
+
+
+def is_target_model(graph_runner: Any, *args: Any, **kwargs: Any) -> bool:
+    return not getattr(graph_runner.model_runner, "is_draft_worker", False)
 
 
 def loaded_model(result: None, runner: Any, *args: Any, **kwargs: Any) -> Any:

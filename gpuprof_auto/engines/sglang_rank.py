@@ -4,6 +4,7 @@ import inspect
 import sys
 from typing import Any
 
+shares_collectives = False  # with other data-parallel ranks
 _replica: int | None = None
 
 
@@ -14,7 +15,8 @@ def remember_replica(owner: Any, *args: Any, **kwargs: Any) -> None:
     _replica = arguments.get("dp_rank", arguments.get("dp_worker_id"))
 
 
-def read_rank(scheduler: Any, *args: Any, **kwargs: Any) -> dict[str, int | None]:
+def read_rank(scheduler: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    global shares_collectives
     if hasattr(scheduler, "tp_rank"):
         source = scheduler
     elif hasattr(scheduler, "ps"):
@@ -33,6 +35,9 @@ def read_rank(scheduler: Any, *args: Any, **kwargs: Any) -> dict[str, int | None
     # Data-parallel attention splits one tensor-parallel group; plain data parallelism repeats it.
     splits_attention = size("attn_dp_size") > 1 or getattr(server_args, "enable_dp_attention", False)
     replica, replicas = (0, 1) if splits_attention else (dp, dp_size)
+    # With distributed weights (DWDP), the ranks of data-parallel attention do not wait for each other.
+    shares_collectives = bool(splits_attention and dp_size > 1 and size("dwdp_size") == 1)
+    role = getattr(getattr(scheduler, "disaggregation_mode", None), "value", None)
     return {
         "number": (replica * pp_size + pp) * tp_size + source.tp_rank,
         "world_size": replicas * pp_size * tp_size,
@@ -40,4 +45,6 @@ def read_rank(scheduler: Any, *args: Any, **kwargs: Any) -> dict[str, int | None
         "dp": dp if dp_size > 1 else None,
         "pp": pp if pp_size > 1 else None,
         "ep": source.moe_ep_rank if size("moe_ep_size") > 1 else None,
+        "role": role if role in ("prefill", "decode") else None,
+        "shares_collectives": shares_collectives if dp_size > 1 else None,
     }

@@ -68,8 +68,15 @@ def describe_model_call(model: Any, /, *args: Any, **kwargs: Any) -> dict[str, A
     return {"stage": stage, "batch_size": batch_size, "tokens": tokens, "context": context}
 
 
-def has_no_batch(has_batch: bool, *args: Any, **kwargs: Any) -> bool:
-    return not has_batch
+def has_no_batch(has_batch: bool, processor: Any, *args: Any, **kwargs: Any) -> bool | str:
+    return not has_batch and ("waiting" if processor.scheduler.has_pending_requests() else True)
+
+
+def compute_stream(owner: Any, *args: Any, **kwargs: Any) -> Any:
+    """False for a processor that leaves the launch to its model runner, and then waits for it."""
+    if hasattr(owner, "model_runner"):
+        return False
+    return getattr(getattr(owner, "inputs_and_outputs", None), "compute_stream", None)
 
 
 def describe_batch(manager: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:

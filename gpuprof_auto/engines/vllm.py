@@ -1,31 +1,18 @@
 """What vLLM's worker is doing, from the scheduler's output. That holds plain Python values only."""
 
 import re
+import sys
 from typing import Any
 
+from . import vllm_rank
+from .vllm_drafts import describe_drafts
+
 _WARMUP_ID = re.compile(r"_(\w+_)?warmup")  # _warmup_0_, _context_warmup_0_, _v2_mixed_warmup
+_MOST_IN_FLIGHT = 64
 
 _prompt_lengths: dict[str, int] = {}
-_latest_decode: tuple[tuple[int, str, int], int] | None = None  # what the next one would be, and its context
-
-
-def read_rank(worker: Any, *args: Any, **kwargs: Any) -> dict[str, int | None]:
-    """Ranks count from 0 in each data-parallel replica, tensor-parallel ones fastest."""
-    rank, config = worker.rank, worker.vllm_config.parallel_config
-    stage_size = config.tensor_parallel_size * getattr(config, "prefill_context_parallel_size", 1)
-    replica_size = stage_size * config.pipeline_parallel_size
-    # The replicas of a dense model are told that they are alone; only the index gives them away.
-    dp = getattr(config, "data_parallel_index", config.data_parallel_rank)
-    replicas = max(config.data_parallel_size, dp + 1)
-    pp, tp = divmod(rank % replica_size, stage_size)
-    return {
-        "number": dp * replica_size + rank % replica_size,
-        "world_size": replicas * replica_size,
-        "tp": tp,
-        "dp": dp if replicas > 1 else None,
-        "pp": pp if config.pipeline_parallel_size > 1 else None,
-        "ep": dp * stage_size + tp if config.enable_expert_parallel else None,
-    }
+# For each plain decode in flight, what its next would look like, and the context so far.
+_next_decodes: dict[tuple[int, str, int], int] = {}
 
 
 def loaded_model(result: None, worker: Any, *args: Any, **kwargs: Any) -> Any:
@@ -36,29 +23,61 @@ def has_output(output: Any, *args: Any, **kwargs: Any) -> bool:
     return output is not None
 
 
-def describe_batch(worker: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+def runs_full_graph(*args: Any, **kwargs: Any) -> bool:
+    context = sys.modules["vllm.forward_context"].get_forward_context()
+    return bool(context.cudagraph_runtime_mode._name_ == "FULL")
+
+
+def describe_batch(worker: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
+    requests, tokens = scheduler_output.num_scheduled_tokens, scheduler_output.total_num_scheduled_tokens
+    running = scheduler_output.scheduled_cached_reqs
+    # Requests join at the end. So with the same count, and the same last one a token on, none came or went.
+    is_plain = tokens and tokens == len(requests) == len(running.req_ids)
+    state = (tokens, running.req_ids[-1], running.num_computed_tokens[-1]) if is_plain else None
+    if scheduler_output.finished_req_ids:
+        _next_decodes.clear()
+    if state in _next_decodes:
+        context = _next_decodes.pop(state) + tokens
+        step = {"stage": "decode", "batch_size": tokens, "tokens": tokens, "context": context}
+    else:
+        step = _describe_by_walking(scheduler_output)
+        if not tokens:
+            return None
+        if not state or len(_next_decodes) > _MOST_IN_FLIGHT:
+            _next_decodes.clear()
+        if step["warmup"] or step["stage"] != "decode":
+            state = None
+    if state:
+        _next_decodes[tokens, state[1], state[2] + 1] = step["context"]
+    if vllm_rank.group:
+        step["group"] = vllm_rank.group
+    return step
+
+
+def _describe_by_walking(scheduler_output: Any) -> dict[str, Any]:
     """The token count does not give the stage: a prompt may have one, and a speculative decode several."""
-    global _latest_decode
     requests, tokens = scheduler_output.num_scheduled_tokens, scheduler_output.total_num_scheduled_tokens
     new, running = scheduler_output.scheduled_new_reqs, scheduler_output.scheduled_cached_reqs
-    # Requests join at the end. So with the same count, and the same last one a token on, none came or went.
-    is_plain = bool(tokens == len(requests) == len(running.req_ids) and tokens)
-    state = (tokens, running.req_ids[-1], running.num_computed_tokens[-1]) if is_plain else None
-    if _latest_decode and _latest_decode[0] == state and not scheduler_output.finished_req_ids:
-        prefills, context = 0, _latest_decode[1] + tokens
-    else:
-        prefills = len(new) + _later_prompt_chunks(scheduler_output)
-        context = (
-            tokens + sum(request.num_computed_tokens for request in new) + sum(running.num_computed_tokens)
-        )
-    _latest_decode = ((tokens, state[1], state[2] + 1), context) if state and not prefills else None
+    prefills = len(new) - _prefilled_elsewhere(scheduler_output) + _later_prompt_chunks(scheduler_output)
+    drafts = scheduler_output.scheduled_spec_decode_tokens
     return {
         "stage": "decode" if not prefills else "prefill" if prefills == len(requests) else "mixed",
         "batch_size": len(requests),
         "tokens": tokens,
-        "context": context,
-        "warmup": not tokens or bool(_WARMUP_ID.match(next(iter(requests)))),
+        "context": tokens + sum(r.num_computed_tokens for r in new) + sum(running.num_computed_tokens),
+        "warmup": bool(_WARMUP_ID.match(next(iter(requests), ""))),
+        **(describe_drafts(drafts) if drafts else {}),
     }
+
+
+def _prefilled_elsewhere(scheduler_output: Any) -> int:
+    """A connector loads all of a new request's prompt but its last token."""
+    if getattr(scheduler_output, "kv_connector_metadata", None) is None or vllm_rank.role == "prefill":
+        return 0
+    return sum(
+        0 < request.num_computed_tokens == len(request.prompt_token_ids or ()) - 1
+        for request in scheduler_output.scheduled_new_reqs
+    )
 
 
 def _later_prompt_chunks(scheduler_output: Any) -> int:

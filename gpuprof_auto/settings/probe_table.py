@@ -54,7 +54,8 @@ class Probe:
     idle: bool | Location = False
     idle_after: bool | Location = False
     engine_loop: bool = False
-    graph_replay: bool = False
+    graph_replay: bool | Location = False
+    result: Location | None = None
     rank: Location | None = None
     model: Location | None = None
     model_after: Location | None = None
@@ -261,7 +262,8 @@ _PROBE_KEYS: dict[str, Callable[[Any], Any]] = {
     "idle": _flag_or_hook,
     "idle_after": _flag_or_hook,
     "engine_loop": _flag,
-    "graph_replay": _flag,
+    "graph_replay": _flag_or_hook,
+    "result": _hook,
     "rank": _hook,
     "model": _hook,
     "model_after": _hook,

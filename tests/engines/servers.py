@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -38,12 +39,19 @@ class Server:
     def __init__(self, process, port, log):
         self.process, self.port, self.log = process, port, log
 
-    def call(self, path, body=None):
-        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {ADMIN_KEY}"}
+    def call(self, path, body=None, **headers):
+        headers |= {"Content-Type": "application/json", "Authorization": f"Bearer {ADMIN_KEY}"}
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", data, headers)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300) as reply:
             return reply.read()
+
+    def metric(self, name, **labels):
+        """The sum of the engine's own counters that have these labels."""
+        samples = re.findall(rf"^{name}{{(.*)}} (\S+)$", self.call("/metrics").decode(), re.MULTILINE)
+        assert samples, f"there is no {name}"
+        wanted = [f'{label}="{value}"' for label, value in labels.items()]
+        return sum(int(float(value)) for found, value in samples if all(label in found for label in wanted))
 
     def wait_for(self, text, seconds=400):
         deadline = time.monotonic() + seconds

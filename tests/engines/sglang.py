@@ -21,7 +21,7 @@ CPU_OPTIONS = {
 def environment(version, ranks=1, **variables):
     name = f"sglang-{version}"
     models = next((ENVIRONMENTS / name).glob("lib/*/site-packages/sglang/srt/models"))
-    unused_models = {path.stem for path in models.iterdir()} - {"llama"}  # importing them all takes long
+    unused_models = {path.stem for path in models.iterdir()} - {"llama", "qwen3"}  # importing all takes long
     return loopback_environment(
         name,
         [STAND_INS, STAND_INS / name],
@@ -40,16 +40,18 @@ def _own_core():
 
 
 class SglangServer(Server):
-    def generate(self, prompt_ids, new_tokens):
+    def generate(self, prompt_ids, new_tokens, **fields):
         sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
-        reply = json.loads(self.call("/generate", {"input_ids": prompt_ids, "sampling_params": sampling}))
-        return reply["output_ids"][-new_tokens:]
+        body = {"input_ids": prompt_ids, "sampling_params": sampling, **fields}
+        return json.loads(self.call("/generate", body))["output_ids"][-new_tokens:]
 
 
 def serving(version, model, folder, flags=(), launcher=(), **variables):
     """The server, past its own warm-up."""
     needs_a_gpu = version == "0.5.4" and "--pp-size=2" in flags
     entry = [STAND_INS / "pipeline_server.py"] if needs_a_gpu else ["-m", "sglang.launch_server"]
+    if "--attn-dp-size=2" in flags:
+        entry = [STAND_INS / "attention_server.py"]
     port = free_port()
     options = [f"--{name.replace('_', '-')}={value}" for name, value in CPU_OPTIONS.items()]
     options += [

@@ -48,6 +48,22 @@ def test_every_forward_mode_of_sglang_is_known():
     assert modes == {*sglang.STAGE_OF_MODE, "DLLM_EXTEND"}
 
 
+@pytest.mark.parametrize("version", SGLANG_VERSIONS)
+def test_every_speculative_worker_of_sglang_is_device_work(version):
+    files = [name for name in zipfile.ZipFile(wheel("sglang", version)).namelist() if "/speculative/" in name]
+    modules = [name.removesuffix(".py").replace("/", ".") for name in files if name.endswith(".py")]
+    workers = {
+        f"{module}:{node.name}.{method.name}"
+        for module in modules
+        for node in sources("sglang", version).statements(module)
+        if isinstance(node, ast.ClassDef)
+        for method in node.body
+        if getattr(method, "name", "").startswith("forward_batch_") and method.name.endswith("_generation")
+    }
+    assert bool(workers) == (version >= "0.4")
+    assert workers <= {str(at) for probe in TABLES["sglang"].probes if probe.device_work for at in probe.at}
+
+
 @pytest.mark.parametrize("engine", TABLES)
 def test_every_location_exists_in_some_version(engine):
     versions = [version for name, version in WHEELS if name == engine]

@@ -26,7 +26,7 @@ STAGE_COLORS = {
     "scheduler.run_batch": "red",
     "scheduler.process_batch_result": "cyan",
 }
-SGLANG_FILES = {"sglang.toml", "sglang.py", "sglang_rank.py", "sglang_warmup.py"}
+SGLANG_FILES = {path.name for path in Path(engines.__file__).parent.glob("sglang*")}
 # The server's warm-up prompt has three tokens, and its health check one.
 PROMPTS = [[5, 6, 7, 8, 9], [21, 22, 23, 24, 25, 26, 27], [31, 32, 33, 34]]
 

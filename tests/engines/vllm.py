@@ -1,10 +1,12 @@
 """Real vLLM on a CPU."""
 
 import json
+from pathlib import Path
 
 from tests.engines.servers import Server, free_port, loopback_environment, running
 
 VERSION = "0.32.0"
+CONNECTORS = Path(__file__).parent / "connectors"
 CPU_OPTIONS = {
     "dtype": "bfloat16",
     "max_model_len": 256,
@@ -16,13 +18,16 @@ CPU_OPTIONS = {
 
 def environment(**variables):
     own = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
-    return loopback_environment(f"vllm-{VERSION}", VLLM_CPU_OMP_THREADS_BIND="nobind", **own | variables)
+    own |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    return loopback_environment(f"vllm-{VERSION}", [CONNECTORS], **own | variables)
 
 
 class VllmServer(Server):
-    def generate(self, prompts, new_tokens):
+    def generate(self, prompts, new_tokens, replica=None):
         body = {"prompt": prompts, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
-        return [choice["text"] for choice in json.loads(self.call("/v1/completions", body))["choices"]]
+        headers = {} if replica is None else {"X-data-parallel-rank": str(replica)}
+        reply = json.loads(self.call("/v1/completions", body, **headers))
+        return [choice["text"] for choice in reply["choices"]]
 
 
 def serving(model, folder, flags=(), launcher=(), **variables):
