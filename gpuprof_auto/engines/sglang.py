@@ -3,11 +3,10 @@
 from functools import partial
 from typing import Any
 
-from . import sglang_rank
+from . import sglang_rank, sglang_warmup
 from .sglang_drafts import describe_drafts
 from .sglang_group import describe_in_group
 from .sglang_idle import why_no_batch
-from .sglang_warmup import UNREAL_REQUEST_IDS
 
 # None for a batch that does no work. The reader of traces uses this table too.
 # By name: the numbers shift between versions, and is_prefill() is true for speculative decoding.
@@ -35,7 +34,8 @@ def has_run_no_batch(scheduler: Any, *args: Any, **kwargs: Any) -> bool | str:
     # A pipeline visits one micro-batch a pass, and some are empty while it is busy.
     return (
         _passes_since_batch > 1
-        and _passes_since_batch > (getattr(scheduler, "pp_loop_size", None) or getattr(scheduler, "pp_size", 1))
+        and _passes_since_batch
+        > (getattr(scheduler, "pp_loop_size", None) or getattr(scheduler, "pp_size", 1))
         and why_no_batch(scheduler)
     )
 
@@ -75,7 +75,7 @@ def _describe(mode: str, batch: Any, context: Any) -> dict[str, Any]:
     # extend_num_tokens keeps its prefill value during decode.
     extend_tokens = None if stage == "decode" else getattr(batch, "extend_num_tokens", None)
     for request in requests if stage else ():
-        if is_real := not str(request.rid).startswith(UNREAL_REQUEST_IDS):
+        if is_real := not str(request.rid).startswith(sglang_warmup.unreal_ids):
             break
     return {
         "stage": stage or "other",

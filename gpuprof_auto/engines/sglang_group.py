@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .sglang_warmup import UNREAL_REQUEST_IDS
+from . import sglang_warmup
 
 _TOKENS, _IS_HEALTH_CHECK = 0, 9  # columns of the table that the ranks gather before each step
 _NO_REQUESTS = {"stage": "other", "mode": "IDLE", "batch_size": 0, "tokens": 0}
@@ -17,7 +17,7 @@ def remember_gathered(batch: Any, mlp_sync_info: Any, *args: Any, **kwargs: Any)
 
 def is_unreal(is_health_check: bool, request: Any) -> bool:
     """Ranks tell each other who has only health checks. This has them tell of the warm-up too."""
-    return is_health_check or str(request.rid).startswith(UNREAL_REQUEST_IDS)
+    return is_health_check or str(request.rid).startswith(sglang_warmup.unreal_ids)
 
 
 def describe_in_group(step: dict[str, Any], batch: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ The mark follows the warm-up's thread or task, not a span of time: clients may a
 """
 
 import functools
+import os
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -12,11 +13,13 @@ from contextvars import ContextVar
 from typing import Any
 
 _WARMUP_ID = "GPUPROF_WARMUP_"
-UNREAL_REQUEST_IDS = (_WARMUP_ID, "HEALTH_CHECK")
+_WARMUP_LENGTHS = (8, 1)  # in new tokens
 
 _HTTP_CLIENTS = (("requests.sessions", "Session", "request"), ("aiohttp.client", "ClientSession", "_request"))
 _INFERENCE_PATHS = ("/generate", "/encode", "/v1/chat/completions")
 
+unreal_ids: tuple[str, ...] = (_WARMUP_ID, "HEALTH_CHECK")  # what they begin with
+_awaits_rust_warmup = os.environ.get("SGLANG_RUST_SERVER", "").lower() in ("1", "true", "yes", "y", "on")
 _warming_up = ContextVar("gpuprof_warming_up", default=False)
 
 
@@ -36,6 +39,17 @@ def mark_direct_request(manager: Any, obj: Any, request: Any = None, *args: Any,
     is_health_check = getattr(request, "scope", {}).get("path") == "/health_generate"
     if (_warming_up.get() or is_health_check) and getattr(obj, "rid", "") is None:
         obj.rid = _new_ids({name: getattr(obj, name, None) for name in ("text", "input_ids")})
+
+
+def notice_rust_warmup(scheduler: Any, request: Any, *args: Any, **kwargs: Any) -> None:
+    """The Rust server sends its warm-up itself, with an ordinary id. It is the first short, greedy request."""
+    global unreal_ids, _awaits_rust_warmup
+    if not _awaits_rust_warmup or request.rid.startswith(unreal_ids):
+        return
+    if scheduler.server_args.skip_server_warmup:
+        _awaits_rust_warmup = False
+    elif (sampling := request.sampling_params).top_k == 1 and sampling.max_new_tokens in _WARMUP_LENGTHS:
+        unreal_ids, _awaits_rust_warmup = (*unreal_ids, request.rid), False
 
 
 def _marking(send: Callable[..., Any]) -> Callable[..., Any]:

@@ -30,7 +30,9 @@ def own_tokens(server, **labels):
 
 @pytest.mark.parametrize("method", ["ngram", pytest.param("draft_model", marks=pytest.mark.exhaustive)])
 def test_speculation_with_mixed_chunks(method, run, tiny_llama):
-    source = {"prompt_lookup_max": 3, "prompt_lookup_min": 1} if method == "ngram" else {"model": str(tiny_llama)}
+    source = (
+        {"prompt_lookup_max": 3, "prompt_lookup_min": 1} if method == "ngram" else {"model": str(tiny_llama)}
+    )
     config = json.dumps({"method": method, "num_speculative_tokens": 3, **source})
     with serving(run, tiny_llama, [f"--speculative-config={config}"], "decode:5") as server:
         # Only three words may follow, so that some of those looked up are right.

@@ -116,7 +116,9 @@ def _chosen_workers(run: RunDirectory, settings: Settings) -> list[ProcessLog]:
 def _windows_of(log: ProcessLog, workers: list[ProcessLog], settings: Settings) -> list[Window]:
     """Beside a decode server, a prefill server is not asked for decode steps; and the other way round."""
     role, roles = _worker(log).rank.role, {_worker(other).rank.role for other in workers}
-    return [window for window in settings.windows if role in (None, window.stage) or window.stage not in roles]
+    return [
+        window for window in settings.windows if role in (None, window.stage) or window.stage not in roles
+    ]
 
 
 def _processes_by_windows(workers: list[ProcessLog], settings: Settings) -> dict[str, list[str]]:

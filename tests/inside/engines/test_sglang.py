@@ -4,8 +4,14 @@ from types import SimpleNamespace as Fields
 
 import pytest
 
-from gpuprof_auto.engines import sglang, sglang_rank
+from gpuprof_auto.engines import sglang, sglang_drafts, sglang_group, sglang_idle, sglang_rank
 from gpuprof_auto.rundir.names import Rank, step_label
+
+
+@pytest.fixture(autouse=True)
+def lone_rank(monkeypatch):
+    monkeypatch.setattr(sglang_rank, "shares_collectives", False)
+    monkeypatch.setattr(sglang_group, "_gathered", (0, None))
 
 
 def batch(mode, *request_ids):
@@ -42,8 +48,6 @@ def test_a_plain_decode_takes_its_context_from_the_forward_and_looks_at_one_requ
 @pytest.mark.parametrize(
     "unreal",
     [
-        batch("IDLE"),
-        batch("PREBUILT", "a"),
         batch("DECODE"),
         batch("EXTEND", "HEALTH_CHECK_1", "GPUPROF_WARMUP_1"),
     ],
@@ -52,14 +56,69 @@ def test_batches_that_are_no_step(unreal):
     assert sglang.describe_batch(None, unreal)["warmup"]
 
 
+def test_a_prebuilt_batch_leaves_the_step_to_the_idle_one_inside_it():
+    assert sglang.describe_batch(None, batch("PREBUILT", "a")) is None
+
+
+def test_a_decode_that_runs_as_an_extend_beside_a_peers_prefill_is_decode():
+    converted = batch("EXTEND", "a", "b")
+    converted.decoding_reqs = converted.reqs
+    step = sglang.describe_batch(None, converted)
+    assert (step["stage"], step["tokens"]) == ("decode", 2)
+
+
+@pytest.mark.parametrize("own", [batch("IDLE"), batch("DECODE", "HEALTH_CHECK_1")])
+def test_before_0_5_10_every_batch_of_data_parallel_attention_is_a_step(own):
+    sglang_rank.shares_collectives = True
+    own.global_num_tokens, own.is_extend_in_batch = [len(own.reqs), 32], False
+    step = sglang.describe_batch(None, own)
+    assert (step["stage"], step["batch_size"], step["tokens"], step.get("warmup")) == ("other", 0, 0, None)
+    assert step["group"] == {"stage": "decode", "batch_size": 32, "tokens": 32}
+
+
+def test_0_5_4_has_only_its_queue_to_tell_which_batch_a_result_is_of():
+    scheduler = Fields(
+        forward_ct=6, draft_worker=Fields(), server_args=Fields(speculative_num_draft_tokens=4)
+    )
+    step = sglang.describe_batch(scheduler, decode := batch("DECODE", "a", "b"))
+    scheduler.forward_ct, scheduler.result_queue = 8, ["the next batch's"]
+    result = sglang_drafts.read_result(None, scheduler, decode, Fields(num_accepted_tokens=3))
+    assert (step["tokens"], step["drafted"], result) == (8, 6, {"id": step["id"], "produced": 5})
+
+
+def decode_queue(has_met_its_peer):
+    return Fields(queue=[Fields(waiting_for_input=has_met_its_peer)], retracted_queue=[])
+
+
+@pytest.mark.parametrize(
+    ("state", "answer"),
+    [
+        ({"waiting_queue": ["a"]}, "waiting"),
+        ({"running_batch": Fields(reqs=[Fields(finished=lambda: False)])}, "waiting"),
+        ({"disagg_decode_prealloc_queue": decode_queue(True)}, "waiting"),
+        ({"disagg_decode_prealloc_queue": decode_queue(False)}, True),
+        ({"running_batch": Fields(reqs=[Fields(finished=lambda: True)]), "waiting_queue": []}, True),
+        ({"waiting_queue": ["a"], "pause_state": Fields(paused=True)}, True),
+        ({"waiting_queue": ["a"], "_engine_paused": True}, True),
+    ],
+)
+def test_requests_without_a_batch_are_not_idleness(state, answer):
+    assert sglang_idle.why_no_batch(Fields(**state)) == answer
+
+
 @pytest.mark.parametrize(
     ("fields", "server_args", "rank"),
     [
-        ({"tp_rank": 1, "dp_rank": 1}, {"tp_size": 2, "dp_size": 2}, Rank(3, 4, tp=1, dp=1)),
+        (
+            {"tp_rank": 1, "dp_rank": 1},
+            {"tp_size": 2, "dp_size": 2},
+            Rank(3, 4, tp=1, dp=1, shares_collectives=False),
+        ),
+        ({"tp_rank": 0, "disaggregation_mode": Fields(value="prefill")}, {}, Rank(role="prefill")),
         (
             {"tp_rank": 3, "dp_rank": 1, "moe_ep_rank": 3, "moe_ep_size": 4},
             {"tp_size": 4, "dp_size": 2, "enable_dp_attention": True},
-            Rank(3, 4, tp=3, dp=1, ep=3),
+            Rank(3, 4, tp=3, dp=1, ep=3, shares_collectives=True),
         ),
         ({"ps": Fields(tp_rank=0, tp_size=2, pp_rank=1, pp_size=2, dp_rank=None)}, {}, Rank(2, 4, pp=1)),
     ],

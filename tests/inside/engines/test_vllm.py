@@ -4,8 +4,15 @@ from types import SimpleNamespace as Fields
 
 import pytest
 
-from gpuprof_auto.engines import vllm
+from gpuprof_auto.engines import vllm, vllm_drafts, vllm_idle, vllm_rank
 from gpuprof_auto.rundir.names import Rank, step_label
+
+
+@pytest.fixture(autouse=True)
+def lone_rank(monkeypatch):
+    monkeypatch.setattr(vllm_rank, "role", None)
+    monkeypatch.setattr(vllm_rank, "group", None)
+    monkeypatch.setattr(vllm_idle, "_hears_of_waves", False)
 
 
 def description(tokens, new=(), finished=(), drafts=None, **running):
@@ -24,7 +31,11 @@ def description(tokens, new=(), finished=(), drafts=None, **running):
 
 def describe(*args, **kwargs):
     step = description(*args, **kwargs)
-    return None if step["warmup"] else step_label(step["stage"], step["batch_size"], step["tokens"])
+    return (
+        None
+        if not step or step.get("warmup")
+        else step_label(step["stage"], step["batch_size"], step["tokens"])
+    )
 
 
 def test_the_context_follows_plain_decodes_without_a_walk():
@@ -46,6 +57,28 @@ def test_the_context_follows_plain_decodes_without_a_walk():
         36,
     ]
     assert [context(finished=["a"], c=100, b=23), context(c=101, d=5), context(d=6)] == [125, 108, 7]
+    in_a_pipeline = [context(e=1), context(f=50), context(Unwalkable, e=2), context(Unwalkable, f=51)]
+    assert in_a_pipeline == [2, 51, 3, 52]
+
+
+def test_an_asynchronous_output_is_counted_once_it_has_been_copied():
+    steps, outputs = [], []
+    for drafts in ([1, 2, 3], [4]):
+        tokens = {"a": 1 + len(drafts)}
+        steps.append(description(tokens, drafts={"a": drafts}, req_ids=["a"], num_output_tokens=[7]))
+        outputs.append(Fields(get_output=None, sampled_token_ids="not there yet"))
+        assert vllm_drafts.read_output(outputs[-1]) is None
+    result = vllm_drafts.read_copied_output(Fields(sampled_token_ids=[[5, 6], []]), outputs[0])
+    assert result == {"id": steps[0]["id"], "produced": 2} and steps[0]["id"] != steps[1]["id"]
+    assert [step["drafted"] for step in steps] == [3, 1]
+
+
+def test_replicas_that_share_experts_are_idle_only_together():
+    empty, vllm_rank.group = Fields(total_num_scheduled_tokens=0), {"stage": "decode"}
+    assert (vllm_idle.is_empty_batch(None, empty), vllm_idle.may_end_wave()) == ("maybe", "maybe")
+    # With the engine's loop in the same process, nothing is left to guess.
+    assert [vllm_idle.ends_wave(has_work) for has_work in (True, False)] == [False, True]
+    assert (vllm_idle.is_empty_batch(None, empty), vllm_idle.may_end_wave()) == (False, False)
 
 
 def test_0_10_has_only_prompt_lengths_to_go_by():
@@ -81,12 +114,14 @@ def test_the_v2_runners_invented_batches_are_no_steps(name):
         (
             1,
             {"data_parallel_size": 4, "data_parallel_rank": 2, "enable_expert_parallel": True},
-            Rank(5, 8, 1, 2, ep=5),
+            Rank(5, 8, 1, 2, ep=5, shares_collectives=True),
         ),
-        (0, {"data_parallel_index": 1}, Rank(2, 4, tp=0, dp=1)),
+        (0, {"data_parallel_index": 1}, Rank(2, 4, tp=0, dp=1, shares_collectives=False)),
     ],
 )
 def test_ranks(rank, fields, expected):
     sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 1, "data_parallel_size": 1}
     config = Fields(**sizes | {"data_parallel_rank": 0, "enable_expert_parallel": False} | fields)
-    assert Rank(**vllm.read_rank(Fields(rank=rank, vllm_config=Fields(parallel_config=config)))) == expected
+    assert (
+        Rank(**vllm_rank.read_rank(Fields(rank=rank, vllm_config=Fields(parallel_config=config)))) == expected
+    )

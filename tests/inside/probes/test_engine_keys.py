@@ -88,7 +88,8 @@ def test_a_step_of_two_calls(project, engine):
     assert len(steps) == 3 and (steps["end_ns"] - steps["start_ns"]).min() >= 20e6
 
 
-def test_a_rank_that_is_no_number_costs_its_probe_only(project, engine):
-    project.write("hooks.py", HOOKS.replace("engine.number", "'3'"))
+@pytest.mark.parametrize("wrong", ["'3'", "3, 'role': '../decode'"])
+def test_a_wrong_rank_costs_its_probe_only(project, engine, wrong):
+    project.write("hooks.py", HOOKS.replace("engine.number", wrong))
     run = project.profile("--probes probes.toml")
     assert (run.warnings, run.manifest["ranks"][0]["steps"]) == (["probe-failed"], {"decode": 3})
