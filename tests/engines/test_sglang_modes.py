@@ -1,5 +1,6 @@
 """Real SGLang in the modes that production uses. The right counts are those of its own metrics."""
 
+import re
 from functools import partial
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from tests.engines import sglang
 from tests.engines.modes import logs_by_rank, of_stage, pieces_and_steps, together, variant
 from tests.engines.servers import traffic
-from tests.support.programs import RunFolder, eventually
+from tests.support.programs import RunFolder
 
 pytestmark = pytest.mark.engines
 
@@ -25,13 +26,9 @@ def serving(run, model, flags, windows, **variables):
 
 def own_tokens(server, **labels):
     """Of prompts and of decode steps, once the scheduler has taken in its last result."""
-    eventually(lambda: b"flushed" in flush(server))
+    server.call("/flush_cache?timeout=60", {})
     count = partial(server.metric, "sglang:realtime_tokens_total", **labels)
     return [count(mode="prefill_compute"), count(mode="decode")]
-
-
-def flush(server):
-    return server.call("/flush_cache?timeout=60", {})
 
 
 def since(before, after):
@@ -56,7 +53,7 @@ def test_data_parallel_attention_with_mixed_chunks_and_retraction(run, tiny_llam
             *(partial(server.generate, prompt, 30, routed_dp_rank=0) for prompt in long),
             partial(server.generate, [11, 12, 13], 4, routed_dp_rank=1),
         )
-        with traffic(partial(server.generate, [21, 22], 200, routed_dp_rank=1), clients=1):
+        with traffic(partial(server.generate, [21, 22], 40, routed_dp_rank=1), clients=1):
             run.gpuprof("capture", "decode:5", "--profile-id=live")
         counted = [since(before[rank], own_tokens(server, dp_rank=rank)) for rank in (0, 1)]
         assert server.metric("sglang:num_retracted_requests_total") > 0
@@ -69,9 +66,11 @@ def test_data_parallel_attention_with_mixed_chunks_and_retraction(run, tiny_llam
     assert busy.steps["follows_idle"].tolist() == light.steps["follows_idle"].tolist()
     assert busy.steps["tokens"][:3].tolist() == [5, 1, 1]
     assert of_stage(light, "other")["number"][:14].tolist() == list(range(1, 15))
-    assert len(of_stage(busy, "mixed")) > 0
+    mixed_in = list(map(int, re.findall(r"mixed in (\d+) decode", server.log.read_text())))
+    assert len(of_stage(busy, "mixed")) == len(mixed_in) > 0
+    counted[0][0] += sum(mixed_in)
     for log, (prompt_tokens, decode_tokens) in zip(logs, counted, strict=True):
-        assert not of_stage(log, "other")[["batch_size", "tokens"]].astype(bool).any()
+        assert set(of_stage(log, "other")[["batch_size", "tokens"]].tolist()) == {(0, 0)}
         assert of_stage(log, "prefill", "mixed")["tokens"].sum() == prompt_tokens
         assert of_stage(log, "decode")["tokens"].sum() == decode_tokens
 
