@@ -5,8 +5,12 @@ from typing import Any
 
 def describe_drafts(scheduler: Any, batch_size: int) -> dict[str, int]:
     """Each request feeds the model its latest token and its drafts."""
-    name = "speculative_num_draft_tokens"
-    width = getattr(scheduler.draft_worker, name, None) or getattr(scheduler.server_args, name, None)
+    worker, name = scheduler.draft_worker, "speculative_num_draft_tokens"
+    width = (
+        getattr(worker, name, None)
+        or getattr(worker, "block_size", None)
+        or getattr(scheduler.server_args, name, None)
+    )
     if not width:
         return {}
     return {"tokens": batch_size * width, "drafted": batch_size * (width - 1), "id": scheduler.forward_ct + 1}

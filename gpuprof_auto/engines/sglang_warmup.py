@@ -42,7 +42,7 @@ def mark_direct_request(manager: Any, obj: Any, request: Any = None, *args: Any,
 
 
 def notice_rust_warmup(scheduler: Any, request: Any, *args: Any, **kwargs: Any) -> None:
-    """The Rust server sends its warm-up itself, with an ordinary id. It is the first short, greedy request."""
+    """The Rust server sends its warm-up with an ordinary id. It is the first short, greedy request."""
     global unreal_ids, _awaits_rust_warmup
     if not _awaits_rust_warmup or request.rid.startswith(unreal_ids):
         return

@@ -127,11 +127,12 @@ def test_vllm_waits_after_its_launches_and_piecewise_graphs_do_not_count(project
                 gpu.synchronize()
 
         def serve():
+            running = Fields(req_ids=["a"], num_computed_tokens=[9], num_output_tokens=[1])
             for _ in range(3):
                 Worker().execute_model(Fields(
                     num_scheduled_tokens={"a": 4}, total_num_scheduled_tokens=4, finished_req_ids=(),
                     scheduled_new_reqs=[], scheduled_spec_decode_tokens={"a": [1, 2, 3]},
-                    scheduled_cached_reqs=Fields(req_ids=["a"], num_computed_tokens=[9], num_output_tokens=[1]),
+                    scheduled_cached_reqs=running,
                 ))
                 Worker().sample_tokens()
         """,
