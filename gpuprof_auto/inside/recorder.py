@@ -1,7 +1,7 @@
 """The Recorder: the one door between the probes and all that a process records."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from time import monotonic_ns
@@ -15,6 +15,8 @@ from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.live.listener import Listener
 from gpuprof_auto.inside.live.overruns import OverrunSampler
 from gpuprof_auto.inside.live.watcher import Watcher
+from gpuprof_auto.inside.log import pauses
+from gpuprof_auto.inside.log.results import Results
 from gpuprof_auto.inside.log.step_log import StepLog
 from gpuprof_auto.inside.log.tally import Tally
 from gpuprof_auto.inside.log.waits import READ_EVERY_NS, RunQueue
@@ -24,12 +26,13 @@ from gpuprof_auto.inside.steps.expected import ExpectedTimes
 from gpuprof_auto.inside.steps.step import Description, InferredStage, StepSource
 from gpuprof_auto.rundir.names import Rank
 from gpuprof_auto.rundir.records import StepRecord, WorkerReady
-from gpuprof_auto.rundir.step_log import DEVICE_STEP, DEVICE_STEPS
+from gpuprof_auto.rundir.step_log import CACHE_FULL, DEVICE_STEP, DEVICE_STEPS
 from gpuprof_auto.settings.options import Settings
 
 _STEPS_BEFORE_ADVICE = 3
 _STEPS_PER_LOOK = 64  # for a GPU, in a process that has none
 _MOST_CONTINUED = 1024
+_IDLE_GAP_NS = 50_000_000  # the core tells of every step after such a gap
 
 
 class Recorder:
@@ -43,6 +46,7 @@ class Recorder:
         self.settings, self.journal = settings, journal
         self.layers = LayerSpans(settings, journal)
         self.checks: dict[str, Callable[[], None]] = {}  # that the watcher makes now and then
+        self.has_graph_probes = False  # an engine's, which know the model's full graphs from any others
         # The latest step of each thread, task or greenlet.
         self.step: ContextVar[core.Step | None] = ContextVar("gpuprof_step", default=None)
         self._start_process()
@@ -54,6 +58,9 @@ class Recorder:
         self._expected, self._expected_on_device = ExpectedTimes(), ExpectedTimes()
         self.capturer = Capturer(self.settings, self.journal, self.layers, self.progress)
         self._run_queue = RunQueue(self.progress, self._expected)
+        self._results = Results()
+        self._wait: core.Entered | None = None  # of requests, for which no batch runs
+        self._maybe_idle_ns = 0
         self._device_fuse = Fuse(self.journal, "timing steps on the GPU")
         self._lock = threads.RLock()
         self._device: DeviceTimer | None = None
@@ -93,12 +100,15 @@ class Recorder:
         if not step.is_real:
             self.idle()
             return
+        self._end_gap()
+        if "drafted" in description:
+            self._results.expect(step, description)
         if not self._has_met_a_step:
             self._meet_first_step(step.source, isinstance(description, InferredStage))
         if step.number >= self._next_look:
             self._look_around(step)
         if self.progress.is_capturing:
-            self.capturer.step_begins(_record_of(step), step.source.idle_follows)
+            self.capturer.step_begins(self._record_for_windows(step, description), step.source.idle_follows)
             step.is_captured = self.capturer.is_recording
         self._notice_gap(self.progress.latest, step)
         marks_device = self._mark_device(step, is_work_probe=False)
@@ -135,21 +145,44 @@ class Recorder:
             self.capturer.step_ends(step.source.idle_follows)
 
     def step_launches_work(self, stream: Any = None) -> None:
+        step = self._running_step()
+        if step is not None and not (step.source.has_work_probes and step.device_marks):
+            self._mark_device(step, is_work_probe=True, stream=stream)
+
+    def step_has_launched_work(self, stream: Any = None) -> None:
         if (step := self._running_step()) is not None:
             self._mark_device(step, is_work_probe=True, stream=stream)
 
     def step_replays_graph(self) -> None:
+        """Any of torch's."""
+        if not self.has_graph_probes:
+            self.step_replays_full_graph()
+
+    def step_replays_full_graph(self) -> None:
         if (step := self._running_step()) is not None:
             step.graph_replays += 1
+
+    def step_produced(self, result: Mapping[str, Any]) -> None:
+        self._results.log(result)
 
     def idle(self) -> None:
         """There is no work."""
         if (step := self.step.get()) is None or not step.is_open:
+            self._end_wait()
             self.progress.is_idle = True
             core.log_idleness()
-            self.collect_device_times()
-            if self.progress.is_capturing:
-                self.capturer.suspend()
+            self._catch_up()
+
+    def maybe_idle(self) -> None:
+        """There is no work, unless a step follows soon."""
+        self._maybe_idle_ns = monotonic_ns()
+
+    def requests_wait(self) -> None:
+        """There is work, but no batch can run."""
+        if (step := self.step.get()) is None or not step.is_open:
+            if self._wait is None:
+                self._wait, self.progress.next_heard = pauses.logged(CACHE_FULL, self.journal), 0
+            self._catch_up()
 
     def start_over(self) -> None:
         """What was taken for steps so far was something else."""
@@ -193,6 +226,7 @@ class Recorder:
     def _let_go(self) -> None:
         self._abandon_step()
         self.log.close()
+        self._end_wait()
         if self._watcher is not None:
             self._watcher.is_stopped = True
         if self._tally is not None:
@@ -202,6 +236,34 @@ class Recorder:
         self._continued.clear()
         if (step := self.step.get()) is not None:
             step.is_open = False
+
+    def _catch_up(self) -> None:
+        """The loop may now spin for long, which would fill an open piece."""
+        self.collect_device_times()
+        if self.progress.is_capturing:
+            self.capturer.suspend()
+
+    def _end_wait(self) -> None:
+        wait, self._wait = self._wait, None
+        if wait is not None:
+            wait.leave()
+
+    def _end_gap(self) -> None:
+        if self._wait is not None:
+            self._end_wait()
+        if self._maybe_idle_ns and (before := self.progress.latest) is not None:
+            self.progress.is_idle |= before.end_ns <= self._maybe_idle_ns < monotonic_ns() - _IDLE_GAP_NS
+
+    def _record_for_windows(self, step: core.Step, description: Description) -> StepRecord:
+        """The same on all ranks that share collectives, since one rank's pause holds them all."""
+        own, trigger = _record_of(step), self.capturer.trigger
+        if not (group := description.get("group")):
+            return own
+        only_own = {step.stage} & {"prefill", "mixed"} - {group["stage"]}
+        if any(window.stage in only_own for window in trigger.open_windows) and trigger.wants(own):
+            return own  # or that window could never fire
+        sizes = (group.get(size, getattr(step, size) or None) for size in ("batch_size", "tokens"))
+        return StepRecord(step.number, group["stage"], *sizes)
 
     def _running_step(self) -> core.Step | None:
         step = self.step.get()
@@ -215,7 +277,7 @@ class Recorder:
 
     def _mark_device(self, step: core.Step, is_work_probe: bool, stream: Any = None) -> bool:
         """False if that is left to the `device_work` probes, or there is no GPU."""
-        if (device := self._device) is None or (device.has_work_probes and not is_work_probe):
+        if (device := self._device) is None or (step.source.has_work_probes and not is_work_probe):
             return False
         self._device_fuse.call(device.mark, step, is_work_probe, stream)
         return True
@@ -242,7 +304,7 @@ class Recorder:
         elif self.log.exists and (device := accelerator.module()) is not None:
             self._device, self.progress.are_ends_heard = DeviceTimer(device), True
             core.set_condition(HAS_DEVICE, True)
-        self._has_stages = self._has_stages or step.stage != "other"
+        self._has_stages = self._has_stages or step.stage != "other" or step.batch_size == 0
         if step.number == _STEPS_BEFORE_ADVICE and not self._has_stages:
             hopeless = [str(w) for w in self.capturer.trigger.open_windows if w.stage not in ("any", "other")]
             if hopeless:

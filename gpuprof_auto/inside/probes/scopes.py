@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from gpuprof_auto.inside import core
-from gpuprof_auto.inside.core.conditions import ALWAYS, HAS_DEVICE, NO_LOG_YET, NO_RANK_YET
+from gpuprof_auto.inside.core.conditions import ALWAYS, HAS_DEVICE, HAS_DRAFTS, NO_LOG_YET, NO_RANK_YET
 from gpuprof_auto.inside.guard import Fuse
 from gpuprof_auto.inside.probes.phases import Phases
 from gpuprof_auto.inside.probes.preflight import Preflight
@@ -22,7 +22,7 @@ from gpuprof_auto.inside.steps.step import StepSource, infer_sizes, infer_step
 from gpuprof_auto.inside.wrapping.calls import wrap_call
 from gpuprof_auto.inside.wrapping.scope import Extent, Function, Scope
 from gpuprof_auto.inside.wrapping.wrappers import wrap
-from gpuprof_auto.rundir.names import Rank
+from gpuprof_auto.rundir.names import Rank, ServerRole
 from gpuprof_auto.settings.probe_table import INFERRED_STAGE, Location, Probe
 
 
@@ -40,6 +40,7 @@ class Instrumentation:
         self._recorder, self._root_steps, self._preflight = recorder, root_steps, preflight
         self._probe, self._source_name = probe, engine or probe.name
         self._fuse = Fuse(recorder.journal, f"probe {probe.name}")
+        recorder.has_graph_probes |= bool(engine and probe.graph_replay)
         self._scopes = [*self._before(), *self._around(), *self._span_and_step(), *self._after()]
         self._returned = Scope(self._fuse, self._wrap_returned, extent=Extent.RESULT)
         self._returned.replaces_result = True
@@ -67,9 +68,9 @@ class Instrumentation:
         if probe.model:
             yield self._hook(probe.model, recorder.model_is)
         if probe.idle:
-            yield self._event(probe.idle, recorder.idle)
+            yield self._idleness(probe.idle, Extent.CALL)
         if probe.graph_replay:
-            yield self._event(True, recorder.step_replays_graph)
+            yield self._event(probe.graph_replay, recorder.step_replays_full_graph)
         if probe.forward_thread:
             yield self._event(True, self._warn_of_forward_thread)
         if probe.shutdown:
@@ -111,7 +112,7 @@ class Instrumentation:
             stream_of = _lazily(probe.device_work) if isinstance(probe.device_work, Location) else None
             begin = partial(self._work_begins, stream_of)
             yield Scope(
-                self._fuse, begin, lambda stream: recorder.step_launches_work(*stream), when=HAS_DEVICE
+                self._fuse, begin, lambda stream: recorder.step_has_launched_work(*stream), when=HAS_DEVICE
             )
 
     def _after(self) -> Iterator[Scope]:
@@ -122,10 +123,12 @@ class Instrumentation:
             yield scope
         if probe.model_after:
             yield self._hook(probe.model_after, recorder.model_is, extent=Extent.RESULT)
+        if probe.result:
+            yield self._hook(probe.result, recorder.step_produced, HAS_DRAFTS, Extent.RESULT)
         if probe.ends_step:
             yield self._event(probe.ends_step, recorder.step_is_over, extent=Extent.RESULT)
         if probe.idle_after:
-            yield self._event(probe.idle_after, recorder.idle, extent=Extent.RESULT)
+            yield self._idleness(probe.idle_after, Extent.RESULT)
 
     def _hook(
         self, at: Location, then: Function | None = None, when: int = ALWAYS, extent: Extent = Extent.CALL
@@ -147,6 +150,21 @@ class Instrumentation:
             return self._hook(key, lambda answer: event() if answer else None, when, extent)
         return Scope(self._fuse, lambda *args, **kwargs: event(), when=when, extent=extent)
 
+    def _idleness(self, key: bool | Location, extent: Extent) -> Scope:
+        recorder = self._recorder
+        if not isinstance(key, Location):
+            return self._event(key, recorder.idle, extent=extent)
+
+        def tell(answer: object) -> None:
+            if answer == "waiting":
+                recorder.requests_wait()
+            elif answer == "maybe":
+                recorder.maybe_idle()
+            elif answer:
+                recorder.idle()
+
+        return self._hook(key, tell, extent=extent)
+
     def _span(self) -> Span:
         probe, recorder = self._probe, self._recorder
         emitted = partial(_engine_emits, probe.emitted_if, probe.nvtx_emitted_if)
@@ -164,15 +182,21 @@ class Instrumentation:
             source.describe = _lazily(probe.describe, partial(setattr, source, "describe"))
         return source
 
-    def _rank_is(self, fields: dict[str, int | None]) -> None:
-        rank = Rank(**fields)  # type: ignore[arg-type]
+    def _rank_is(self, fields: dict[str, Any]) -> None:
+        rank = Rank(**fields)
         numbers = (rank.number, rank.world_size, rank.tp, rank.dp or 0, rank.pp or 0, rank.ep or 0)
         if not all(type(number) is int and number >= 0 for number in numbers):
             raise TypeError("rank must give plain int")
+        if rank.role not in (None, *get_args(ServerRole)):
+            raise ValueError("a rank's role must be prefill or decode")
+        if not isinstance(rank.shares_collectives, bool | None):
+            raise TypeError("shares_collectives must be True or False")
         self._recorder.rank_is(rank, self._source_name)
 
-    def _work_begins(self, stream_of: Function | None, /, *args: Any, **kwargs: Any) -> tuple[Any]:
-        self._recorder.step_launches_work(stream := stream_of and stream_of(*args, **kwargs))
+    def _work_begins(self, stream_of: Function | None, /, *args: Any, **kwargs: Any) -> tuple[Any] | None:
+        if (stream := stream_of and stream_of(*args, **kwargs)) is False:
+            return None
+        self._recorder.step_launches_work(stream)
         return (stream,)
 
     def _warn_of_forward_thread(self) -> None:

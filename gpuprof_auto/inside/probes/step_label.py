@@ -32,6 +32,6 @@ class StepLabel(Span):
         if step is None or not step.is_open or step.source is not self._source or step.is_labelled:
             return None
         step.is_labelled = True
-        if step.batch_size == 0:
+        if step.batch_size == 0 and not step.is_real:
             return None
         return self.open(step_label(step.stage, step.batch_size, step.tokens, step.mode))

@@ -70,7 +70,6 @@ class DeviceTimer:
         self._is_capturing = getattr(device, "is_current_stream_capturing", bool)
         self._gpus: dict[int, _Gpu] = {}
         self._used: dict[int, _Gpu] = {}  # by the current device, which need not be the one in use
-        self.has_work_probes = False
 
     def look_again(self) -> None:
         """The program may have moved to another GPU."""
@@ -81,8 +80,8 @@ class DeviceTimer:
 
         Once a `device_work` probe has been reached, only those mark: the step's own stream may be idle.
         """
-        if is_work_probe and not self.has_work_probes:
-            self.has_work_probes, step.device_marks = True, None
+        if is_work_probe and not step.source.has_work_probes:
+            step.source.has_work_probes, step.device_marks = True, None
         if self._is_capturing():
             return
         marks = step.device_marks

@@ -16,6 +16,7 @@ class StepSource:
     stage: str = "other"  # unless the description gives one
     is_continued: bool = False  # by another call, after which a probe ends the step
     idle_follows: bool = False  # the engine reports idleness, so a capture can take in the step's results
+    has_work_probes: bool = False  # a `device_work` probe has been reached in one of its steps
 
 
 class InferredStage(dict[str, Any]):

@@ -3,7 +3,7 @@
 #include "core.h"
 
 enum { LONG_GAP_NS = 50000000, SHORTEST_CPU_WAIT_NS = 500000 };
-enum { DESCRIBE, STAGE, IS_REAL_CALL, STEP_BEGINS, STEP_HAS_ENDED, APPEND, NAMES };
+enum { DESCRIBE, STAGE, IS_REAL_CALL, STEP_BEGINS, STEP_HAS_ENDED, APPEND, DRAFTED, NAMES };
 
 typedef struct {
     PyObject_HEAD
@@ -17,7 +17,9 @@ static PyObject *recorder, *current, *ended, *names[NAMES];
 
 int prepare_progress(void)
 {
-    const char *spelt[NAMES] = {"describe", "stage", "is_real_call", "step_begins", "step_has_ended", "append"};
+    const char *spelt[NAMES] = {
+        "describe", "stage", "is_real_call", "step_begins", "step_has_ended", "append", "drafted",
+    };
     for (int i = 0; i < NAMES; i++)
         if (!(names[i] = PyUnicode_InternFromString(spelt[i])))
             return -1;
@@ -59,9 +61,12 @@ static int may_be_a_step(void)
 
 static bool start(Step *step, PyObject *description)
 {
+    int has_drafts = PySequence_Contains(description, names[DRAFTED]);
+    if (has_drafts < 0)
+        return false;
     if (step->is_real)
         step->number = ++progress->count;
-    bool is_plain = step->is_real && !is_heard(step->number) && !follows_a_gap();
+    bool is_plain = step->is_real && !has_drafts && !is_heard(step->number) && !follows_a_gap();
     if (!is_plain && call_method(recorder, STEP_BEGINS, step, description) < 0)
         return false;
     if (step->is_real) {

@@ -21,7 +21,7 @@ class Progress:
     is_idle: bool = False
     device_ns: int = 0  # of the latest step that the device has finished
 
-    # What the Recorder hears of, besides warm-up and a step after a long gap.
+    # What the Recorder hears of, besides warm-up, a step with drafts and one after a long gap.
     is_capturing: bool = False  # everything, while a window is armed
     next_heard: int = 0  # the beginning of each step from this number on
     are_ends_heard: bool = False  # every end
@@ -56,7 +56,12 @@ def begin_step(source: Any, /, *args: Any, **kwargs: Any) -> Step | None:
     if step.is_real:
         step.number = progress.count = progress.count + 1
     is_heard = not step.is_real or progress.is_capturing or step.number >= progress.next_heard
-    if is_heard or before is None or monotonic_ns() - before.end_ns > _LONG_GAP_NS:
+    if (
+        is_heard
+        or "drafted" in description
+        or before is None
+        or monotonic_ns() - before.end_ns > _LONG_GAP_NS
+    ):
         _recorder.step_begins(step, description)
     if step.is_real:
         step.log_start(progress.is_idle)
