@@ -43,18 +43,23 @@ def has_run_no_batch(scheduler: Any, *args: Any, **kwargs: Any) -> bool | str:
 def describe_batch(scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
     global _passes_since_batch
     mode = batch.forward_mode._name_  # read before the call: speculative workers overwrite it
+    has_drafts = getattr(scheduler, "draft_worker", None) is not None
+    context: Any = getattr(batch, "seq_lens_sum", False)
+    if context is None and mode == "DECODE" and not has_drafts:
+        context = partial(getattr, batch, "seq_lens_sum")  # the forward works it out, and leaves it there
+        is_real = (requests := batch.reqs) and not str(requests[0].rid).startswith(sglang_warmup.unreal_ids)
+        if is_real and not sglang_rank.shares_collectives:  # most steps
+            _passes_since_batch, size = 0, len(requests)
+            return {"stage": "decode", "mode": mode, "batch_size": size, "tokens": size, "context": context}
+    elif type(context) is not int:
+        context = _context_of(batch.reqs)
     if mode == "PREBUILT":  # it has no forward, but may run an idle batch inside
         _passes_since_batch = 0
         return None
     if mode == "EXTEND" and getattr(batch, "decoding_reqs", None) is batch.reqs:
         mode = "DECODE"  # run as an extend, so that it can replay the same graph as a peer's prefill
-    context: Any = getattr(batch, "seq_lens_sum", False)
-    if context is None and mode == "DECODE" and getattr(batch, "spec_info", None) is None:
-        context = partial(getattr, batch, "seq_lens_sum")  # the forward works it out, and leaves it there
-    elif type(context) is not int:
-        context = _context_of(batch.reqs)
     step = _describe(mode, batch, context)
-    if mode == "DECODE" and getattr(scheduler, "draft_worker", None) is not None:
+    if mode == "DECODE" and has_drafts:
         step |= describe_drafts(scheduler, len(batch.reqs))
     return describe_in_group(step, batch) if sglang_rank.shares_collectives else step
 

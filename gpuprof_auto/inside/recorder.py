@@ -111,9 +111,7 @@ class Recorder:
             self.capturer.step_begins(self._record_for_windows(step, description), step.source.idle_follows)
             step.is_captured = self.capturer.is_recording
         self._notice_gap(self.progress.latest, step)
-        marks_device = self._mark_device(step, is_work_probe=False)
-        are_plain = self._is_engine_worker and not marks_device and not self._continued
-        self.progress.next_heard = self._next_look if are_plain else 0
+        self._skip_plain_steps(marks_device=self._mark_device(step, is_work_probe=False))
 
     def step_goes_on(self, step: core.Step) -> None:
         """Its first call has returned, and a later one belongs to it."""
@@ -129,8 +127,9 @@ class Recorder:
         """That later call has returned."""
         if (step := self.step.get()) in self._continued:
             step.stop_clock()
-            self._mark_device(step, is_work_probe=False)
+            marks_device = self._mark_device(step, is_work_probe=False)
             self._end_continued(step)
+            self._skip_plain_steps(marks_device)
 
     def step_has_ended(self, step: core.Step, was_off_cpu: bool) -> None:
         if self._device is not None:
@@ -236,6 +235,10 @@ class Recorder:
         self._continued.clear()
         if (step := self.step.get()) is not None:
             step.is_open = False
+
+    def _skip_plain_steps(self, marks_device: bool) -> None:
+        are_plain = self._is_engine_worker and not marks_device and not self._continued and self._wait is None
+        self.progress.next_heard = self._next_look if are_plain else 0
 
     def _catch_up(self) -> None:
         """The loop may now spin for long, which would fill an open piece."""

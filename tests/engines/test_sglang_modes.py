@@ -108,6 +108,7 @@ def test_a_pipeline_with_one_request(run, tiny_llama):
 
 def test_a_decode_server(run, tiny_llama):
     flags = "--disaggregation-mode=decode --disaggregation-transfer-backend=fake"
+    flags += " --disaggregation-decode-retraction-backup=cpu_tensor"  # its default needs CUDA
     with serving(run, tiny_llama, flags, "decode:5") as server:
         before = own_tokens(server)
         together(*(partial(server.generate, [5, 6, room], 20, bootstrap_room=room) for room in (7, 8)))
