@@ -47,7 +47,7 @@ def finish_locked_run(run: RunDirectory, exit_status: int | None = None, ended: 
     published = Publisher(run).publish(logs, ended)
     workers = sorted(_workers(logs), key=lambda worker: (worker.role or "", worker.rank))
     captures = [
-        msgspec.structs.replace(outcome, role=ready.rank.role)
+        msgspec.structs.replace(outcome, role=ready.rank.role or msgspec.UNSET)
         for log in logs
         if (ready := log.last(records.WorkerReady))
         for outcome in capture_outcomes(log, published, ended)
@@ -131,7 +131,7 @@ def _workers(logs: list[ProcessLog]) -> Iterator[Worker]:
                 steps={stage: total.steps for stage, total in totals.items()},
                 tokens={stage: total.tokens for stage, total in totals.items()},
                 step_time_ms={stage: round(total.wall_ns / 1e6, 3) for stage, total in totals.items()},
-                role=ready.rank.role,
+                role=ready.rank.role or msgspec.UNSET,
             )
 
 

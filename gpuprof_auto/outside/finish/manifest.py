@@ -16,6 +16,8 @@ from gpuprof_auto.rundir.layout import FORMAT_VERSION, RunDirectory
 from gpuprof_auto.rundir.records import Details, StepRecord, Warned
 from gpuprof_auto.settings.options import Settings, load_settings
 
+Role = str | msgspec.UnsetType  # left out for a server that does both prefill and decode
+
 
 class Worker(msgspec.Struct, frozen=True):
     rank: int
@@ -28,7 +30,7 @@ class Worker(msgspec.Struct, frozen=True):
     steps: dict[str, int]
     tokens: dict[str, int]
     step_time_ms: dict[str, float]
-    role: str | None = None
+    role: Role = msgspec.UNSET
 
 
 class ProbeOutcome(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -60,7 +62,7 @@ class CaptureOutcome(msgspec.Struct, frozen=True):
     pieces: int = 0
     pause_ms: float = 0.0
     repairs: list[str] = []
-    role: str | None = None
+    role: Role = msgspec.UNSET
 
 
 class MergeOutcome(msgspec.Struct, frozen=True):

@@ -26,7 +26,7 @@ def merge_captures(
     done = {tuple(outcome.sources) for outcome in outcomes}
     for role in dict.fromkeys(rank.role for _, rank in workers):
         its_workers = [(log, rank) for log, rank in workers if rank.role == role]
-        its_captures = [capture for capture in captures if capture.role == role]
+        its_captures = [capture for capture in captures if (capture.role or None) == role]
         for name, files, missing in _due_merges(settings, its_workers, its_captures, ended):
             if tuple(sources := [files[rank] for rank in sorted(files)]) not in done:
                 outcomes.append(_merge(run, name, sources, sorted(files), sorted(missing)))
@@ -65,7 +65,7 @@ def _files_by_merge(captures: list[CaptureOutcome]) -> dict[tuple[str, str | Non
             # RPD's trace, where it lies beside torch's, is on another clock.
             prefixes = (capture.prefix, "-".join(filter(None, ["rpd", capture.prefix])))
             for file, prefix in zip(traces, prefixes, strict=False):
-                name = merged_name(prefix, capture.id, capture.stage, capture.role)
+                name = merged_name(prefix, capture.id, capture.stage, capture.role or None)
                 by_merge[name, capture.request][capture.rank] = file
     return by_merge
 
