@@ -73,7 +73,8 @@ def test_preemption(run, tiny_llama):
 
 
 def test_a_pipeline_with_one_request(run, tiny_llama):
-    with serving(run, tiny_llama, ["--pipeline-parallel-size=2"], "decode:20") as server:
+    flags = ["--pipeline-parallel-size=2", "--worker-cls=pipeline_worker.PipelineWorker"]
+    with serving(run, tiny_llama, flags, "decode:20") as server:
         for _ in range(2):
             server.generate([[5, 6, 7]], 30)
         prompt_tokens, generated = own_tokens(server)

@@ -6,7 +6,7 @@ from pathlib import Path
 from tests.engines.servers import Server, free_port, loopback_environment, running
 
 VERSION = "0.32.0"
-CONNECTORS = Path(__file__).parent / "connectors"
+PLUG_INS = Path(__file__).parent / "vllm_plug_ins"
 CPU_OPTIONS = {
     "dtype": "bfloat16",
     "max_model_len": 256,
@@ -19,7 +19,7 @@ CPU_OPTIONS = {
 def environment(**variables):
     own = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
     own |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    return loopback_environment(f"vllm-{VERSION}", [CONNECTORS], **own | variables)
+    return loopback_environment(f"vllm-{VERSION}", [PLUG_INS], **own | variables)
 
 
 class VllmServer(Server):
