@@ -107,7 +107,8 @@ def test_a_decode_server_whose_requests_wait_for_their_cache(run, tiny_llama):
 def test_data_parallel_replicas(has_experts, run, tiny_llama, tmp_path):
     experts = {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral", "num_local_experts": 4}
     model = variant(tiny_llama, tmp_path / "model", **experts if has_experts else {})
-    with serving(run, model, ["--data-parallel-size=2", "--load-format=dummy"], "decode:8") as server:
+    flags = ["--data-parallel-size=2", "--load-format=dummy", "--worker-cls=experts_worker.ExpertsWorker"]
+    with serving(run, model, flags, "decode:8") as server:
         server.generate([[5, 6, 7]], 40, replica=0)
         together(*(partial(server.generate, [[8, 9]], 10, replica) for replica in (0, 1)))
         counted = [own_tokens(server, engine=replica) for replica in (0, 1)]
