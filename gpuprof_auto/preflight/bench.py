@@ -54,9 +54,11 @@ def host_cpu(edge: int, device: Any) -> Work:
 def measure(index: int) -> dict[str, Any]:
     torch.set_num_threads(1)
     kind = accelerator_kind()
-    device, gpu = torch.device(f"{kind}:{index}" if kind else "cpu"), getattr(torch, kind) if kind else None
+    gpu = getattr(torch, kind) if kind else None
     if gpu:
+        index %= gpu.device_count()  # a launcher may show each rank its own GPU only
         gpu.set_device(index)
+    device = torch.device(f"{kind}:{index}" if kind else "cpu")
     free_bytes = gpu.mem_get_info()[0] if gpu else 0
     edges = [edge for edge in _GPU_EDGES if 16 * edge**2 <= free_bytes] if gpu else [_CPU_EDGE]
     if not edges:

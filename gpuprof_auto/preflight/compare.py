@@ -1,14 +1,16 @@
 """Which ranks the benchmark found slow."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from gpuprof_auto.rundir.records import PreflightMeasured
 from gpuprof_auto.settings.options import Settings
 
 THRESHOLD = Settings.preflight_threshold
-HOST_TEST = "host_cpu"
+HOST_TEST, COPY_TEST = "host_cpu", "host_to_device"
+COPY_DOUBT = "that copy also measures the link and the host's memory, so check its PCIe link and NUMA binding"
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class Preflight:
             elif rank.slow:
                 speeds = ", ".join(f"{test} {rank.relative_speed[test]:.2f}" for test in rank.slow_tests)
                 device = ", ".join(filter(None, [rank.device, rank.uuid, *rank.throttle_reasons]))
-                yield f"{who} ({device}) is slow in every round: {speeds} of the fastest"
+                doubt = f"; {COPY_DOUBT}" * (rank.slow_tests == [COPY_TEST] and rank.device != "CPU")
+                yield f"{who} ({device}) is slow in every round: {speeds} of the fastest{doubt}"
         yield from (f"rank {rank} never arrived" for rank in self.missing_ranks)
         if self.verdict == "healthy":
             yield f"none of the {len(self.ranks)} ranks stayed under {self.threshold:g} of the fastest"
@@ -52,6 +55,7 @@ class Preflight:
 
 def compare_ranks(measured: Sequence[PreflightMeasured], threshold: float = THRESHOLD) -> Preflight:
     """A rank is slow in a test if even its best round is under the threshold of the fastest's median."""
+    measured = _without_shared_devices(measured)
     rounds = _rounds_at_one_size([result for result in measured if not result.error])
     fastest = {test: max(map(median, by_rank.values())) for test, by_rank in rounds.items()}
     ranks = []
@@ -78,6 +82,18 @@ def compare_ranks(measured: Sequence[PreflightMeasured], threshold: float = THRE
     is_whole = len(ranks) > 1 and bool(rounds) and not missing and not any(rank.error for rank in ranks)
     verdict = "slow_rank" if any(r.slow for r in ranks) else "healthy" if is_whole else "not_enough_evidence"
     return Preflight(verdict, threshold, ranks, missing)
+
+
+def _without_shared_devices(measured: Sequence[PreflightMeasured]) -> list[PreflightMeasured]:
+    """Such ranks slowed each other down, and may have left their own GPUs unmeasured."""
+    ranks_on = Counter(result.uuid for result in measured if result.uuid)
+    advice = "call torch.cuda.set_device first, or run gpuprof preflight on that host"
+    return [
+        replace(result, error=f"{ranks_on[result.uuid]} ranks ran on the same GPU, {result.uuid}: {advice}")
+        if result.uuid and ranks_on[result.uuid] > 1
+        else result
+        for result in measured
+    ]
 
 
 def _rounds_at_one_size(measured: list[PreflightMeasured]) -> dict[str, dict[int, list[float]]]:

@@ -47,10 +47,16 @@ def measure_rank(rank: int, world_size: int, device_index: int, timeout_s: float
 
 
 def own_device_index(torch: Any) -> int:
-    """The GPU that this process has chosen, or else the one that torchrun means for it."""
-    if torch.cuda.is_initialized():
-        return int(torch.cuda.current_device())
-    return int(os.environ.get("LOCAL_RANK") or 0)
+    """The GPU that this process has chosen, the one that torchrun means for it, or the one with its tensors.
+
+    A current device of 0 is no choice: it is 0 until `set_device`, and stays so under a model on `cuda:1`.
+    """
+    has_started = torch.cuda.is_initialized()
+    if has_started and (current := torch.cuda.current_device()):
+        return int(current)
+    if (local_rank := os.environ.get("LOCAL_RANK", "")).isdecimal():
+        return int(local_rank)
+    return max(range(torch.cuda.device_count()), key=torch.cuda.memory_reserved) if has_started else 0
 
 
 def _last_line(text: str) -> str:

@@ -1,9 +1,12 @@
 """The rank benchmark on real GPUs."""
 
 import json
+import os
 
 import pytest
 import torch
+
+from tests.engines.servers import free_port
 
 pytestmark = pytest.mark.gpu
 
@@ -28,3 +31,11 @@ def test_it_fits_beside_a_model_and_leaves_no_trace_in_the_program(project):
         """,
     )
     project.run("python", "main.py")
+
+
+def test_two_ranks_on_one_gpu_are_not_called_healthy(project):
+    torchrun = ("python", "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+    command = (*torchrun, f"--master-port={free_port()}", "-m", "gpuprof_auto", "preflight")
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    shown = project.run(*command, expect=1, CUDA_VISIBLE_DEVICES=first).stdout
+    assert shown.count("2 ranks ran on the same GPU") == 2

@@ -1,11 +1,14 @@
 """The rank benchmark, on real processes. The verdict is tested on recorded rates, never on timed ones."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from gpuprof_auto.preflight.compare import compare_ranks
-from gpuprof_auto.rundir.records import PreflightMeasured
+from gpuprof_auto.preflight.measure import own_device_index
+from gpuprof_auto.rundir.names import Rank
+from gpuprof_auto.rundir.records import PreflightMeasured, ProcessStarted, WorkerReady, encode
 from tests.engines.servers import free_port
 
 TESTS = {"matmul", "increment", "host_to_device", "host_cpu"}
@@ -35,6 +38,61 @@ def test_ranks_are_compared_at_the_largest_size_that_fitted_on_all():
     full = PreflightMeasured(1, 2, "host", rates={"matmul": {"4096": [490], "2048": [1]}})
     result = compare_ranks([roomy, full])
     assert result.verdict == "healthy" and [rank.rates["matmul"] for rank in result.ranks] == [500, 490]
+
+
+@pytest.mark.parametrize("rates", [[[100]] * 8, [[100]] * 7 + [[40]]])
+def test_ranks_that_measured_one_gpu_are_neither_healthy_nor_slow(rates):
+    result = compare_ranks(measured(*rates, uuid="GPU-1"))
+    assert result.verdict == "not_enough_evidence" and not any(rank.slow for rank in result.ranks)
+    assert "8 ranks ran on the same GPU, GPU-1" in next(result.sentences())
+
+
+@pytest.mark.parametrize(
+    ("current", "local_rank", "with_tensors", "index"),
+    [
+        (None, "3", None, 3),
+        (0, "3", None, 3),
+        (0, "3", 0, 3),
+        (2, "3", 2, 2),
+        (0, "", 1, 1),
+        (None, "", None, 0),
+    ],
+)
+def test_a_rank_measures_its_own_gpu(monkeypatch, current, local_rank, with_tensors, index):
+    monkeypatch.setenv("LOCAL_RANK", local_rank)
+    cuda = SimpleNamespace(
+        is_initialized=lambda: current is not None,
+        current_device=lambda: current,
+        device_count=lambda: 4,
+        memory_reserved=lambda device: int(device == with_tensors),
+    )
+    assert own_device_index(SimpleNamespace(cuda=cuda)) == index
+
+
+@pytest.mark.parametrize(
+    ("slow_rates", "cause"),
+    [
+        ({"host_to_device": 35}, None),
+        ({"host_to_device": 20, "host_cpu": 40}, "host"),
+        ({"host_to_device": 20, "matmul": 40}, "device"),
+    ],
+)
+def test_a_slow_copy_alone_drains_no_gpu(project, slow_rates, cause):
+    directory = project.profile("", "true").directory
+    for rank, own in enumerate([{}, slow_rates]):
+        rates = {test: {"8": [own.get(test, 50)]} for test in TESTS}
+        records = (
+            ProcessStarted("host", rank, "3"),
+            WorkerReady(Rank(rank, 2, tp=rank), "sglang", False, None),
+            PreflightMeasured(rank, 2, "host", "H100", f"GPU-{rank}", rates),
+        )
+        project.write(
+            f"{directory}/processes/a-host-{rank}/journal.jsonl", b"".join(map(encode, records)).decode()
+        )
+    verdict = json.loads(project.run("gpuprof", "ranks", directory, "--json", expect=1).stdout)
+    assert [(rank["rank"], rank["cause"]) for rank in verdict["ranks"] if rank["slow"]] == [(1, cause)]
+    assert ("Drain" in verdict["next_step"]) == (cause == "device")
+    assert ("PCIe link" in verdict["sentences"][0]) == (cause is None)
 
 
 def test_alone_it_measures_the_cpu(project):

@@ -16,7 +16,7 @@ from gpuprof_auto.outside.ranks.opinions import LOGS, PREFLIGHT, TRACES, Hearing
 from gpuprof_auto.outside.ranks.peers import partition, working_groups
 from gpuprof_auto.outside.ranks.replicas import Replica, compare_replicas
 from gpuprof_auto.outside.ranks.verdict import Verdict, reach_verdict
-from gpuprof_auto.preflight.compare import HOST_TEST
+from gpuprof_auto.preflight.compare import COPY_DOUBT, COPY_TEST, HOST_TEST, RankSpeed
 
 _MOST_STEPS = 1024 * 10_000  # of all ranks together; the latest count
 _FEWEST_STEPS_EACH = 1000
@@ -109,13 +109,18 @@ class Jury:
             members = {member.rank.number: member for member, _ in workers}
             threshold = runs[0].manifest.recorded_settings().preflight_threshold
             result = read_preflight([process for _, process in workers], threshold)
-            for rank in (rank for rank in result.ranks if rank.slow) if result else ():
-                speed, test = min((rank.relative_speed[test], test) for test in rank.slow_tests)
-                yield Opinion(
-                    members[rank.rank],
-                    PREFLIGHT,
-                    share=1 - speed,
-                    is_slow=True,
-                    cause="host" if test == HOST_TEST or rank.device == "CPU" else "device",
-                    evidence=f"at start-up its {test} test ran at {speed:.2f} of the fastest",
-                )
+            if result:
+                yield from (_slow_at_start_up(members[rank.rank], rank) for rank in result.ranks if rank.slow)
+
+
+def _slow_at_start_up(member: Member, rank: RankSpeed) -> Opinion:
+    """The copy decides only if no other test was slow, since it cannot tell a GPU from its host."""
+    test = min(rank.slow_tests, key=lambda test: (test == COPY_TEST, rank.relative_speed[test]))
+    speed = rank.relative_speed[test]
+    evidence = f"at start-up its {test} test ran at {speed:.2f} of the fastest"
+    cause: str | None = "device"
+    if test == HOST_TEST or rank.device == "CPU":
+        cause = "host"
+    elif test == COPY_TEST:
+        cause, evidence = None, f"{evidence}; {COPY_DOUBT}"
+    return Opinion(member, PREFLIGHT, share=1 - speed, is_slow=True, cause=cause, evidence=evidence)
