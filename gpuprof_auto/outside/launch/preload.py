@@ -50,10 +50,22 @@ def rpd_libraries(environ: Mapping[str, str]) -> list[str]:
             "the RPD activity needs AMD's librpd_tracer.so: build it from https://github.com/ROCm/rocmProfileData"
             " (make; make install), or put its folder in LD_LIBRARY_PATH"
         )
-    # Tracers before May 2026 take their markers from ROCm's roctx library, which must come first.
-    has_own_roctx = Path(tracer).is_file() and b"RoctxDataSourceFactory" in Path(tracer).read_bytes()
-    roctx = None if has_own_roctx else _find_library("roctx64", environ)
+    name = _roctx_for(tracer, environ)
+    roctx = name and _find_library(name, environ)
     return [_loadable(library, environ) for library in (roctx, tracer) if library]
+
+
+def _roctx_for(tracer: str, environ: Mapping[str, str]) -> str | None:
+    """Tracers before May 2026 take their markers from a roctx library of ROCm's, which must come first.
+
+    There is one for roctracer and one for rocprofiler-sdk, and neither reaches the other's tracer.
+    """
+    listing = _loaded_with(tracer, environ)
+    path = re.search(r"/\S*librpd_tracer\.so\S*", listing)  # it may have been found by name only
+    if path and b"RoctxDataSourceFactory" in Path(path[0]).read_bytes():
+        return None
+    uses_sdk = "librocprofiler-sdk.so" in listing and "libroctracer64.so" not in listing
+    return "rocprofiler-sdk-roctx" if uses_sdk else "roctx64"
 
 
 def rpd_variables(database: Path, environ: Mapping[str, str]) -> dict[str, str]:
@@ -76,12 +88,16 @@ def _loadable(library: str, environ: Mapping[str, str]) -> str:
     """A preloaded library that lacks one of its own stops every program from starting."""
     if re.search("[ :]", library):
         raise InputError(f"LD_PRELOAD cannot hold {library}, whose path has a space or a colon: move it")
-    listing = _run([sys.executable], {**environ, "LD_PRELOAD": library, "LD_TRACE_LOADED_OBJECTS": "1"})
-    if lacking := re.findall(r"(\S+) => not found", listing.stdout):
+    if lacking := re.findall(r"(\S+) => not found", _loaded_with(library, environ)):
         raise InputError(
             f"{library} needs {', '.join(dict.fromkeys(lacking))}: put its folder in LD_LIBRARY_PATH"
         )
     return library
+
+
+def _loaded_with(library: str, environ: Mapping[str, str]) -> str:
+    """As ldd lists it."""
+    return _run([sys.executable], {**environ, "LD_PRELOAD": library, "LD_TRACE_LOADED_OBJECTS": "1"}).stdout
 
 
 def _run(command: list[str], environ: Mapping[str, str]) -> subprocess.CompletedProcess[str]:

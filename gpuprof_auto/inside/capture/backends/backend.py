@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 
 from gpuprof_auto.inside import accelerator
@@ -41,16 +41,18 @@ class Backends(Backend):
 
     def start(self) -> None:
         accelerator.synchronize()  # so that the piece holds its own kernels and no earlier ones
-        with ExitStack() as started:
+        with _on_the_models_device(), ExitStack() as started:
             for backend in self._backends:
                 backend.start()
                 started.callback(backend.stop, keep=False)
             started.pop_all()
 
     def stop(self, keep: bool) -> None:
-        _call_all_in_reverse(
-            [*(partial(backend.stop, keep) for backend in self._backends), accelerator.synchronize]
-        )
+        stops = [partial(backend.stop, keep) for backend in self._backends]
+        with ExitStack() as switched:
+            _call_all_in_reverse(
+                [*stops, accelerator.synchronize, lambda: switched.enter_context(_on_the_models_device())]
+            )
 
     def clear_after_takeover(self) -> None:
         _call_all_in_reverse([backend.clear_after_takeover for backend in self._backends])
@@ -59,7 +61,16 @@ class Backends(Backend):
         _call_all_in_reverse([backend.disown for backend in self._backends])
 
 
-def _call_all_in_reverse(calls: Sequence[Callable[[], None]]) -> None:
+def _on_the_models_device() -> AbstractContextManager[object]:
+    """cudaProfilerStart and torch's own syncs act on the current device, and would build a context there."""
+    device = accelerator.module()
+    if device is None or (index := accelerator.index()) == device.current_device():
+        return nullcontext()
+    switch: AbstractContextManager[object] = device.device(index)
+    return switch
+
+
+def _call_all_in_reverse(calls: Sequence[Callable[[], object]]) -> None:
     with ExitStack() as stack:
         for call in calls:
             stack.callback(call)

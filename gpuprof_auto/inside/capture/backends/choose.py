@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gpuprof_auto.inside import accelerator
+from gpuprof_auto.inside import accelerator, torch_api
 from gpuprof_auto.inside.capture.backends.ascend import AscendProfiler
 from gpuprof_auto.inside.capture.backends.backend import Backend, Backends, Unavailable
 from gpuprof_auto.inside.capture.backends.cuda_profiler import CudaProfiler
@@ -42,4 +42,10 @@ def choose_backends(settings: Settings, piece: Piece, journal: Journal, layers: 
         raise Unavailable("; ".join(reasons))
     for text in reasons:
         journal.warn("activity-skipped", text)
+    if {RpdTracer, TorchProfiler} <= set(map(type, backends)) and torch_api.torch.version.hip:
+        journal.warn(
+            "two-tracers",
+            "on ROCm torch's profiler starts a GPU tracer even for CPU, so two run beside each other:"
+            " if RPD's trace lacks kernels, use --activities RPD alone",
+        )
     return Backends([*backends, LayersInPiece(settings, layers)])

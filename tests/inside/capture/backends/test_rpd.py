@@ -1,5 +1,7 @@
 """The RPD activity, against a double of AMD's tracer."""
 
+import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -28,7 +30,8 @@ def tracer(project):
     project.write("rocm/rocpd/schema.py", create)
     library = ["-o", folder / "librpd_tracer.so", source.with_name("rpd_tracer.c"), "-l:libsqlite3.so.0"]
     subprocess.run(["gcc", "-shared", "-fPIC", *library], check=True)
-    return {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": str(folder)}
+    search_path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": search_path}
 
 
 def test_each_rank_and_stage_gets_its_share_of_the_database_though_killed(project, tracer):
@@ -53,14 +56,36 @@ def test_each_rank_and_stage_gets_its_share_of_the_database_though_killed(projec
 
 
 def test_beside_torchs_cpu_trace(project, tracer):
-    project.write("main.py", TOKEN_LOOP, LAUNCHING, "generate(); print(os.environ['LD_PRELOAD'])")
+    on_rocm = "torch.version.hip = '6.4.43482'"
+    project.write("main.py", TOKEN_LOOP, LAUNCHING, on_rocm, "generate(); print(os.environ['LD_PRELOAD'])")
     run = project.profile("--activities rpd,cpu --capture decode:2", **tracer, LD_PRELOAD="libm.so.6")
     assert run.stdout.startswith("libm.so.6:") and run.stdout.endswith("/librpd_tracer.so\n")
+    assert run.warnings == ["two-tracers"]
     assert (
         run.trace("id-*").steps
         == Trace(run.directory / "rpd-id-TP-0-DECODE.trace.json.gz").steps
         == [DECODE] * 2
     )
+
+
+@pytest.mark.parametrize(
+    ("linked", "source", "roctx"),
+    [
+        ("roctracer64", "", ["libroctx64.so"]),
+        ("rocprofiler-sdk", "", ["librocprofiler-sdk-roctx.so"]),
+        ("rocprofiler-sdk", "void RoctxDataSourceFactory(void) {}", []),
+    ],
+)
+def test_the_roctx_library_is_the_one_that_reaches_the_tracer(project, linked, source, roctx):
+    def build(name, source="", *options):
+        project.run("gcc", "-shared", "-o", f"lib{name}.so", project.write("library.c", source), *options)
+
+    for name in (linked, "roctx64", "rocprofiler-sdk-roctx"):
+        build(name)
+    build("rpd_tracer", source, "-L.", "-Wl,--no-as-needed", f"-l{linked}")
+    shown = project.run("gpuprof", "env", "--json", "--activities=RPD", LD_LIBRARY_PATH=str(project.path))
+    preloads = json.loads(shown.stdout)["LD_PRELOAD"].split(":")
+    assert [Path(path).name for path in preloads] == [*roctx, "librpd_tracer.so"]
 
 
 def test_a_flush_that_hangs_costs_the_captures_only(project, tracer):

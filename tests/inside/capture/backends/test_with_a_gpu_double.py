@@ -71,6 +71,31 @@ def test_gpu_means_the_accelerator_in_use_and_no_kernels_is_a_failure(project, k
     assert "decode:2 failed: it holds no GPU kernel" in run.stderr
 
 
+def test_a_model_on_the_second_gpu_is_recorded_there_and_the_first_is_left_alone(project):
+    program = """
+        from contextlib import contextmanager
+        from tests.support.gpu_double.cuda import Kernel
+
+        @contextmanager
+        def device(index):
+            before, gpu.device = gpu.device, index
+            yield
+            gpu.device = before
+
+        gpu.contexts, torch.cuda.device = {1}, device
+        torch.cuda.profiler.start = torch.cuda.profiler.stop = lambda: log("profiler on", gpu.device)
+        model.register_forward_hook(lambda *_: gpu.launch(Kernel("gemm", 1000), device=1))
+        generate(4)
+        print(gpu.device, gpu.contexts)
+    """
+    project.write("main.py", gpu_double(), TOKEN_LOOP, program)
+    run = project.profile("--capture decode:2 --activities cpu,gpu,mem")
+    assert (run.stdout, run.manifest["captures"][0]["activities"]) == ("0 {1}\n", ["MEM", "CPU", "GPU"])
+    assert [(kernel["name"], kernel["pid"]) for kernel in run.trace().slices("kernel")] == [("gemm", 1)] * 2
+    assert project.profile("--capture decode:2 --activities cuda_profiler").stdout == "0 {1}\n"
+    assert [line for line in gpu_log(project) if "profiler" in line] == ["profiler on 1"] * 2
+
+
 # As torch_npu 2.14 has them: stopping leaves raw data, and `analyse` makes events with times in quotes.
 TORCH_NPU = {
     "torch_npu/__init__.py": """
