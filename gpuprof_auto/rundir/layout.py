@@ -169,6 +169,10 @@ class RunDirectory:
         markers = (_EXIT_MARKER.fullmatch(path.name) for path in _entries(self.processes))
         return next((int(marker[1]) for marker in markers if marker), None)
 
+    def cuts(self, digest: str) -> Path:
+        """Where the ranks agree on the pieces of one window."""
+        return self.processes / f"cuts-{digest}"
+
     def warning_marker(self, digest: str) -> Path:
         """Made by the first process to show a warning, so that the other ranks do not repeat it."""
         return self.processes / f"warned-{digest}"

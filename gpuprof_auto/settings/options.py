@@ -55,6 +55,7 @@ class Settings:
     memory_saver: bool = False
     disable: bool = False
     pure_python: bool = False
+    force: bool = False
 
     def user_tables(self) -> list[ProbeTable]:
         # Step functions first: a --span of the same function is then already there.
@@ -146,6 +147,8 @@ OPTIONS = (
     Option("nsys", "GPUPROF_NSYS", values.parse_bool, ("--nsys",), help="Launch under Nsight Systems."),
     Option("memory_saver", "GPUPROF_MEMORY_SAVER", values.parse_bool, ("--memory-saver",),
            help="Preload torch-memory-saver."),
+    Option("force", "GPUPROF_FORCE", values.parse_bool, ("--force",),
+           help="Capture even on a ROCm version where that is known to hang the server."),
     Option("disable", "GPUPROF_DISABLE", values.parse_bool),
     Option("pure_python", "GPUPROF_PURE_PYTHON", values.parse_bool),
 )
@@ -161,6 +164,7 @@ _LIVE_FIELDS = (
     "ranks",
     "merge",
     "layers",
+    "force",
 )
 LIVE_OPTIONS = tuple(option for option in OPTIONS if option.field in _LIVE_FIELDS)
 

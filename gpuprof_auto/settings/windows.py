@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, fields
-from functools import partial
 from typing import Any
 
 from gpuprof_auto.errors import InputError
@@ -22,6 +21,7 @@ class Window:
     max_seconds: float = 60
     max_pieces: int = 8
     slower: float | None = None
+    max_pause: float = 5
 
     def __str__(self) -> str:
         keys = [
@@ -53,7 +53,9 @@ def _parse_window(text: str) -> Window:
             raise InputError(f"unknown key {key!r} in {text!r}: expected {', '.join(_KEYS)}")
         if key in keys:
             raise InputError(f"{key} is given twice in {text!r}")
-        keys[key] = {"max_seconds": _seconds, "slower": _factor}.get(key, partial(_count, key))(value)
+        keys[key] = {"max_seconds": _seconds, "max_pause": _seconds, "slower": _factor}.get(key, _count)(
+            key, value
+        )
     return Window(stage, _count("STEPS", parts[0]), **keys)
 
 
@@ -64,13 +66,13 @@ def _count(name: str, text: str) -> int:
     return int(text)
 
 
-def _seconds(text: str) -> float:
+def _seconds(name: str, text: str) -> float:
     if not re.fullmatch(r"\d{1,9}|\d{0,9}\.\d{1,3}", text) or not float(text):
-        raise InputError(f"max_seconds must be a number above 0, such as 30 or 0.5, not {text!r}")
+        raise InputError(f"{name} must be a number above 0, such as 30 or 0.5, not {text!r}")
     return int(text) if text.isdigit() else float(text)
 
 
-def _factor(text: str) -> float:
+def _factor(name: str, text: str) -> float:
     if not (match := re.fullmatch(r"(\d{1,6}(?:\.\d{1,3})?)[x\u00d7]?", text)) or float(match[1]) <= 1:
-        raise InputError(f"slower must be a factor above 1, such as 2x or 1.5x, not {text!r}")
+        raise InputError(f"{name} must be a factor above 1, such as 2x or 1.5x, not {text!r}")
     return int(match[1]) if match[1].isdigit() else float(match[1])

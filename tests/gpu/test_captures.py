@@ -1,6 +1,7 @@
 """Captures on a real GPU."""
 
 import pytest
+import torch
 
 from tests.support import transformers_programs
 from tests.support.snippets import DECODE, GPU_LOOP
@@ -30,6 +31,21 @@ def test_twenty_captures_in_a_row_all_have_kernels(project):
     assert [kernels(run.trace(name.removesuffix(".trace.json.gz")), "cos") for name in run.trace_names] == [
         2
     ] * 20
+
+
+def test_a_window_that_max_pause_cuts_holds_each_kernel_once(project):
+    project.write("main.py", GPU_LOOP, "generate(200)")
+    run = project.profile("--step-function __main__:step --capture decode:200:max_pause=0.01:max_pieces=1")
+    assert run.captured() == [("complete", list(range(2, 202)))]
+    assert run.manifest["captures"][0]["pieces"] > 1 and kernels(run.trace(), "cos") == 200
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
+def test_a_model_on_the_second_gpu_is_captured_without_a_context_on_the_first(project):
+    program = GPU_LOOP.replace('"cuda"', '"cuda:1"')
+    project.write("main.py", program, "generate(4); print(torch._C._cuda_hasPrimaryContext(0))")
+    run = project.profile("--step-function __main__:step --capture decode:3")
+    assert (run.stdout, kernels(run.trace(), "cos")) == ("False\n", 3)
 
 
 def test_graph_capture_is_no_step_and_a_replay_has_its_kernels(project):

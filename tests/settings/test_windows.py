@@ -18,6 +18,7 @@ def test_every_key():
     text = "any:20:start_step=1000:min_batch=64:min_tokens=9:repeat=5:max_seconds=0.5:max_pieces=2"
     assert parse_windows(text) == (Window("any", 20, 1000, 64, 9, 5, 0.5, 2),)
     assert str(parse_windows(text)[0]) == text
+    assert [window.max_pause for window in parse_windows("any:1,any:1:max_pause=0.25")] == [5, 0.25]
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,7 @@ def test_every_key():
         ("decode:5:repeat=2:repeat=3", "repeat is given twice"),
         ("decode:5:max_seconds=nan", "max_seconds must be a number above 0"),
         ("decode:5:max_seconds=0", "max_seconds must be a number above 0"),
+        ("decode:5:max_pause=0", "max_pause must be a number above 0"),
         ("decode:" + "9" * 5000, "STEPS must be"),
     ],
     ids=lambda value: value[:30],

@@ -3,7 +3,8 @@
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Concatenate, ParamSpec
 
 from gpuprof_auto.inside import accelerator, core, threads, torch_api
@@ -25,6 +26,7 @@ from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.spans.annotations import annotations
 from gpuprof_auto.inside.spans.layers import LayerSpans
 from gpuprof_auto.rundir.control import Release
+from gpuprof_auto.rundir.names import Rank
 from gpuprof_auto.rundir.records import StepRecord, WindowClosed, WindowsArmed
 from gpuprof_auto.settings.options import Settings
 from gpuprof_auto.settings.windows import Window
@@ -79,19 +81,24 @@ class Capturer:
         self._in_step = self._wants_ticks = self._is_tick_pending = False
         self._other_profiler = False
         self._taken_over = False
-        self._slept_s = 0.0
+        self._uncounted_s = 0.0
         self._step_ended_at: tuple[float, float] | None = None
 
     @property
     def is_recording(self) -> bool:
         return self._owner is not None
 
+    def rank_is(self, rank: Rank) -> None:
+        """Before any window is armed."""
+        self._pieces.rank = rank
+
     @_exclusive
     def arm(self, request: str | None, settings: Settings, windows: tuple[Window, ...]) -> None:
         """From any thread, as are `cancel` and `release`: none of them touches a profiler."""
         if windows and request not in self._requests:
             self._requests[request] = self.trigger.arm(windows)
-            self._pieces.settings |= dict.fromkeys(self._requests[request], settings)
+            for place, index in enumerate(self._requests[request]):
+                self._pieces.add_window(index, windows[place], settings, f"{request} {place}")
             self._journal.note(WindowsArmed(request, tuple(map(str, windows)), settings.merge))
 
     def arm_before(
@@ -141,6 +148,8 @@ class Capturer:
         if self._taken_over:
             self._suspend()
         now_s = self._now_s()
+        if self.trigger.continues_with(step, now_s) and not self._pieces.takes(step.number):
+            self._apply(self.trigger.cut(now_s))
         if not self.trigger.continues_with(step, now_s) and self._enclosing.forbid_a_new_piece():
             self._suspend()
             return
@@ -246,12 +255,20 @@ class Capturer:
             self._apply(self.trigger.stop_if_spent(self._now_s()))
 
     def _now_s(self) -> float:
-        """The clock for max_seconds. It stands still while the thread sleeps between steps."""
+        """The clock for max_seconds. It stands still while we start or write a piece, or the thread sleeps
+        between steps.
+        """
         if self._step_ended_at is not None:
             wall_s, cpu_s = self._step_ended_at
             self._step_ended_at = time.monotonic(), time.thread_time()
-            self._slept_s += (self._step_ended_at[0] - wall_s) - (self._step_ended_at[1] - cpu_s)
-        return time.monotonic() - self._slept_s
+            self._uncounted_s += (self._step_ended_at[0] - wall_s) - (self._step_ended_at[1] - cpu_s)
+        return time.monotonic() - self._uncounted_s
+
+    @contextmanager
+    def _clock_stopped(self) -> Iterator[None]:
+        began_s = time.monotonic()
+        yield
+        self._uncounted_s += time.monotonic() - began_s
 
     def _suspend(self) -> None:
         if not self._taken_over:
@@ -284,12 +301,14 @@ class Capturer:
                 self._journal.warn("max-disk", f"{reason}: no further capture starts")
                 self._apply(self.trigger.abandon(reason))
             case StartPiece():
-                self._pieces.start(action)
+                with self._clock_stopped():
+                    self._pieces.start(action)
                 self._enclosing.piece_starts()
                 self._owner, self._capture = threads.get_ident(), action.capture
             case StopPiece():
                 self._stopped()
-                self._pieces.stop(action)
+                with self._clock_stopped():
+                    self._pieces.stop(action)
             case EndCapture():
                 self._pieces.end(action)
             case CloseWindow():

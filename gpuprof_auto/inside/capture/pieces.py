@@ -1,17 +1,23 @@
 """Carrying out the trigger's actions: one recording at a time, and a journal record of each result."""
 
 import time
+import zlib
 from contextlib import suppress
 
-from gpuprof_auto.inside.capture.backends.backend import Backend
+from gpuprof_auto.inside.capture.backends.backend import Backend, Unavailable
 from gpuprof_auto.inside.capture.backends.choose import choose_backends
+from gpuprof_auto.inside.capture.cuts import Cuts
+from gpuprof_auto.inside.capture.pause_limit import OVERRUN, PauseLimit
 from gpuprof_auto.inside.capture.trigger import Capture, EndCapture, StartPiece, StopPiece
 from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.log.pauses import logged
 from gpuprof_auto.inside.spans.layers import LayerSpans
+from gpuprof_auto.rundir.names import Rank
 from gpuprof_auto.rundir.records import CaptureEnded, CaptureStarted, PieceWritten
 from gpuprof_auto.rundir.step_log import CAPTURE_START, CAPTURE_STOP
+from gpuprof_auto.settings import rocm
 from gpuprof_auto.settings.options import Settings
+from gpuprof_auto.settings.windows import Window
 
 _LEAST_JUMP_NS = 50_000_000
 
@@ -22,6 +28,26 @@ class PieceWriter:
         self.settings: dict[int, Settings] = {}  # by window
         self._began_ns = self._began_unix_ns = self._start_pause_ns = self._number = 0
         self.recording: Backend | None = None
+        self.rank = Rank()
+        self._limits: dict[int, PauseLimit] = {}  # by window
+        self._limit: PauseLimit | None = None  # of the open piece
+        self._work_clock, self._work_began_s, self._steps = time.thread_time, 0.0, 0
+
+    def add_window(self, index: int, window: Window, settings: Settings, name: str) -> None:
+        """`name` is the same on all ranks."""
+        run, path = self._journal.run, None
+        if run is not None and self.rank.world_size > 1:
+            path = run.cuts(f"{zlib.crc32(name.encode(errors='replace')):08x}")
+        has_details = settings.with_stack or settings.record_shapes
+        self._limits[index] = PauseLimit(window.max_pause, has_details, Cuts(path, self.rank.number))
+        self.settings[index] = settings
+
+    def takes(self, step_number: int) -> bool:
+        """Adds the step to the open piece, unless that has to be written first."""
+        if self._limit and self._limit.is_reached_before(step_number, self._steps, self._work_s()):
+            return False
+        self._steps += 1
+        return True
 
     def start(self, action: StartPiece) -> None:
         with logged(CAPTURE_START, self._journal):
@@ -33,32 +59,44 @@ class PieceWriter:
 
     def _start(self, action: StartPiece) -> None:
         self._began_ns, self._began_unix_ns = time.monotonic_ns(), time.time_ns()
+        settings = self.settings[action.capture.window_index]
         if action.is_first:
             self._journal.append(self._describe(action.capture))
+            if reason := rocm.refusal(settings.activities, settings.force):
+                raise Unavailable(reason)
         self._number += 1
-        recording = choose_backends(
-            self.settings[action.capture.window_index],
-            self._journal.folder().piece(self._number),
-            self._journal,
-            self._layers,
-        )
+        piece = self._journal.folder().piece(self._number)
+        recording = choose_backends(settings, piece, self._journal, self._layers)
         self._journal.folder().recording_marker.touch()
         recording.start()
         self.recording = recording
         self._start_pause_ns = time.monotonic_ns() - self._began_ns
+        activities = set(recording.activities)
+        # Only torch's traces take longer the more they hold, and an outer tool may quit at the first stop.
+        is_limited = activities & {"CPU", "GPU", "NPU"} and "CUDA_PROFILER" not in activities
+        self._limit = self._limits[action.capture.window_index] if is_limited else None
+        # A device makes events while this thread sleeps.
+        self._work_clock = time.monotonic if activities & {"GPU", "NPU"} else time.thread_time
+        self._work_began_s, self._steps = self._work_clock(), 1
+
+    def _work_s(self) -> float:
+        return self._work_clock() - self._work_began_s
 
     def _stop(self, action: StopPiece) -> None:
-        stopping_ns = time.monotonic_ns()
+        stopping_ns, work_s, window = time.monotonic_ns(), self._work_s(), action.capture.window
         recording, self.recording = self.recording, None
         assert recording is not None
         recording.stop(keep=True)
         ended_ns, ended_unix_ns = time.monotonic_ns(), time.time_ns()
         # Kineto scales its timer by the wall clock's readings at both ends.
         if abs(ended_unix_ns - self._began_unix_ns - (ended_ns - self._began_ns)) >= _LEAST_JUMP_NS:
-            window = action.capture.window
             self._journal.warn(
                 "clock-jumped", f"the wall clock jumped in a capture of {window}, so its times are wrong"
             )
+        if self._limit:
+            self._limit.piece_was_written(self._steps, work_s, ended_ns - stopping_ns)
+            if ended_ns - stopping_ns > OVERRUN * window.max_pause * 1e9:
+                self._journal.warn("long-pause", f"a write of {window} took over {OVERRUN} times max_pause")
         pause_ns = self._start_pause_ns + ended_ns - stopping_ns
         self._journal.append(
             PieceWritten(

@@ -53,6 +53,11 @@ class CloseWindow:
 Action = StartPiece | StopPiece | EndCapture | CloseWindow
 
 
+def _only_keeps_in_step(step: StepRecord) -> bool:
+    """An idle, dummy or empty batch."""
+    return step.stage == "other" and step.batch_size == 0
+
+
 class _Progress:
     """How far a window has come with its current repeat."""
 
@@ -65,6 +70,7 @@ class _Progress:
     def clear(self) -> None:
         self.steps = 0
         self.pieces = 0
+        self.cuts = 0  # pieces that max_pause ended, which max_pieces does not count
         self.recorded_s = 0.0
         self.released_at = None if self.window.slower else 0  # the first step after a slow one
 
@@ -81,10 +87,16 @@ class _Progress:
         is_released = self.released_at is not None and step.number >= self.released_at
         return is_released and not self.cancelled_because and self.fits(step)
 
+    def goes_on_with(self, step: StepRecord) -> bool:
+        """A rank with no request in a step cannot tell its peers' sizes, so it takes them to be enough."""
+        has_no_share = step.batch_size == 0 and self.window.stage in ("any", step.stage)
+        return has_no_share or _only_keeps_in_step(step) or self.matches(step)
+
     def fits(self, step: StepRecord) -> bool:
         window = self.window
         return (
             window.stage in ("any", step.stage)
+            and not _only_keeps_in_step(step)
             and step.number >= window.start_step
             and (step.batch_size or 0) >= window.min_batch
             and (step.tokens or 0) >= window.min_tokens
@@ -99,6 +111,7 @@ class Trigger:
         self._armed = 0
         self.arm(windows)
         self._recording: _Progress | None = None
+        self._was_cut: _Progress | None = None  # it keeps its claim to the next step
         self._piece_steps: list[StepRecord] = []
         self._piece_start_s = 0.0
 
@@ -156,13 +169,17 @@ class Trigger:
     def continues_with(self, step: StepRecord, now_s: float) -> bool:
         """Whether the piece being recorded will take this step."""
         return bool(
-            self._recording and self._recording.matches(step) and self._has_room(self._recording, now_s)
+            self._recording and self._recording.goes_on_with(step) and self._has_room(self._recording, now_s)
         )
 
     def step_begins(self, step: StepRecord, now_s: float) -> list[Action]:
         actions = [] if self.continues_with(step, now_s) else self.suspend(now_s)
+        if _only_keeps_in_step(step):
+            return actions
         if not self._recording:
-            self._recording = next((progress for progress in self._open if progress.matches(step)), None)
+            was_cut, self._was_cut = self._was_cut, None
+            resumes = was_cut is not None and was_cut.goes_on_with(step)
+            self._recording = was_cut if resumes else next((p for p in self._open if p.matches(step)), None)
             if not self._recording:
                 return actions
             actions.append(StartPiece(self._recording.capture, is_first=not self._recording.pieces))
@@ -175,6 +192,13 @@ class Trigger:
     def stop_if_spent(self, now_s: float) -> list[Action]:
         """End a capture that has all its steps or has run out of time, without waiting for the next step."""
         return self.suspend(now_s) if self._recording and not self._has_room(self._recording, now_s) else []
+
+    def cut(self, now_s: float) -> list[Action]:
+        """Write the piece so far, only because it has grown large."""
+        if self._recording:
+            self._recording.cuts += 1
+        self._was_cut = self._recording
+        return self.suspend(now_s)
 
     def suspend(self, now_s: float) -> list[Action]:
         """Write the piece so far. Its window resumes later, unless it is complete or has hit a limit."""
@@ -190,7 +214,7 @@ class Trigger:
             actions += self._end(progress, progress.cancelled_because)
         elif progress.recorded_s >= window.max_seconds:
             actions += self._end(progress, f"it reached max_seconds={window.max_seconds}")
-        elif progress.pieces >= window.max_pieces:
+        elif progress.pieces - progress.cuts >= window.max_pieces:
             actions += self._end(progress, f"it reached max_pieces={window.max_pieces}")
         return actions
 
@@ -212,7 +236,7 @@ class Trigger:
 
     def start_over(self) -> None:
         """Forget the steps of unfinished captures."""
-        self._recording = None
+        self._recording = self._was_cut = None
         for progress in self._open:
             progress.clear()
 
@@ -224,6 +248,8 @@ class Trigger:
 
     def _end(self, progress: _Progress, shortfall: str | None) -> list[Action]:
         ended = EndCapture(progress.capture, shortfall)
+        if self._was_cut is progress:
+            self._was_cut = None
         progress.next_repeat()
         if progress.capture.repeat_index == progress.window.repeat:
             self._open.remove(progress)

@@ -12,6 +12,7 @@ from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.rundir import control
 from gpuprof_auto.rundir.names import Rank
 from gpuprof_auto.rundir.records import RequestDeclined, StepRecord
+from gpuprof_auto.settings import rocm
 from gpuprof_auto.settings.options import load_settings
 
 _MOST_BYTES_AT_ONCE = 1 << 20
@@ -22,6 +23,7 @@ class Listener:
     def __init__(self, capturer: Capturer, journal: Journal, path: Path, process: str, rank: Rank) -> None:
         self._capturer, self._journal, self.path, self._process = capturer, journal, path, process
         self._group, self._is_alone = control.group_of(rank, process), rank.world_size == 1
+        capturer.rank_is(rank)
         self._read_bytes = self.known_size = self._size()  # earlier messages were for earlier processes
 
     def poll(self) -> None:
@@ -79,6 +81,9 @@ class Listener:
             settings = load_settings({**os.environ, **request.variables, "GPUPROF_PROBES": ""})
         except InputError as error:
             self._journal.note(RequestDeclined(request.id, str(error), is_late=False))
+            return
+        if reason := rocm.refusal(settings.activities, settings.force):
+            self._journal.note(RequestDeclined(request.id, reason, is_late=False))
             return
         start_step = request.start_steps[self._process]
         windows = tuple(

@@ -19,7 +19,8 @@ def gpuprof_run(command: tuple[str, ...], **flags: Any) -> NoReturn:
         gpuprof-run --capture prefill:2,decode:5 python serve.py
 
     A STAGE is prefill, decode, mixed, other or any. The keys are start_step, min_batch, min_tokens, slower,
-    repeat, max_seconds and max_pieces. Each option only sets the variable in brackets, so either will do.
+    repeat, max_seconds, max_pieces and max_pause. Each option only sets the variable in brackets, so either
+    will do.
     """
     from gpuprof_auto.outside.cli.launching import launch
 

@@ -4,6 +4,8 @@ import importlib
 import importlib.util
 import json
 
+from gpuprof_auto.settings.rocm import known_hang
+
 
 def main() -> None:
     torch = importlib.import_module("torch")
@@ -22,7 +24,8 @@ def main() -> None:
     }
     devices = kind and f"{device.device_count()} x {'rocm' if kind == 'cuda' and torch.version.hip else kind}"
     activities = [activity for activity, can in can_record.items() if can]
-    print(json.dumps({"version": str(torch.__version__), "devices": devices, "activities": activities}))
+    found = {"version": str(torch.__version__), "devices": devices, "activities": activities}
+    print(json.dumps(found | {"hang": known_hang(may_start_hip=True)}))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from gpuprof_auto.settings.engine_tables import (
 )
 from gpuprof_auto.settings.options import Settings
 from gpuprof_auto.settings.probe_table import ProbeTable
+from gpuprof_auto.settings.rocm import TRACING_ACTIVITIES
 
 Status = Literal["ok", "absent", "unsure", "failed"]
 
@@ -112,6 +113,10 @@ def _back_ends(settings: Settings, environ: Mapping[str, str]) -> Iterator[Check
             yield Check("back ends", name, "ok", describe())
         except InputError as reason:
             yield Check("back ends", name, "failed" if is_needed else "absent", str(reason))
+    if hang := torch.get("hang"):
+        is_refused = bool(settings.windows and asked & TRACING_ACTIVITIES) and not settings.force
+        effect = "--force captures anyway" if settings.force else "captures are refused without --force"
+        yield Check("back ends", "ROCm", "failed" if is_refused else "unsure", f"{hang}; {effect}")
 
 
 def _find_nvtx() -> str:

@@ -15,6 +15,8 @@ windows = st.builds(
 )
 events = st.lists(st.none() | st.tuples(st.sampled_from(STAGES[:3]), small, small), max_size=60)  # None: idle
 
+EMPTY, CUT = ("other", 0, 0), "cut"
+
 
 class Replay:
     """Feeds a trigger, one second an event, and keeps the books that a real recorder would."""
@@ -27,9 +29,12 @@ class Replay:
             if event is None:
                 self.apply(self.trigger.suspend(now))
                 continue
+            if event == CUT:
+                self.apply(self.trigger.cut(now))
+                continue
             self.steps.append(StepRecord(len(self.steps) + 1, *event))
             self.apply(self.trigger.step_begins(self.steps[-1], now))
-            self.seen.append(self.steps[-1])
+            self.seen += self.steps[-1:] * (event != EMPTY)
             if stop_after_steps:
                 self.apply(self.trigger.stop_if_spent(now + 0.5))
         assert self.recording is None
@@ -92,6 +97,7 @@ def test_a_lone_window_without_limits_takes_the_first_matching_steps(window, eve
 
 def replay(text, script):
     kinds = {"p": ("prefill", 1, 9), "d": ("decode", 1, 1), "m": ("mixed", 2, 9), ".": None}
+    kinds |= {"e": EMPTY, "0": ("decode", 0, 0), "|": CUT}
     return Replay(parse_windows(text), [kinds[letter] for letter in script])
 
 
@@ -109,6 +115,24 @@ def test_limits_give_their_reason():
 
 def test_the_window_being_recorded_keeps_its_steps():
     assert list(replay("decode:2,any:3", "pddddd").pieces.values()) == [[[1, 2, 3]], [[4, 5]]]
+
+
+def test_a_batch_that_only_keeps_ranks_in_step_neither_starts_counts_nor_cuts():
+    for window in ("decode:3", "any:3"):
+        assert list(replay(window, "eededeededd").pieces.values()) == [[[3, 5, 8]]]
+    assert not replay("other:1", "eee").pieces
+    assert list(replay("decode:9:max_seconds=3", "deeeed").pieces.values()) == [[[1]]]
+
+
+def test_a_rank_without_a_share_of_a_step_counts_it_as_its_peers_do():
+    assert list(replay("decode:3", "0d0d").pieces.values()) == [[[1, 2, 3]]]
+    assert list(replay("decode:3:min_batch=1", "0d0|0d").pieces.values()) == [[[2, 3], [4]]]
+
+
+def test_a_cut_uses_up_no_piece_and_hands_no_step_to_another_window():
+    assert list(replay("decode:4:max_pieces=2", "d|d|d.d").ended.values()) == [None]
+    assert list(replay("decode:4:max_pieces=2", "d|d.d.d").ended.values()) == ["it reached max_pieces=2"]
+    assert list(replay("decode:2,any:3", "p|ed|dddd").pieces.values()) == [[[1], [3], [4]], [[5, 6]]]
 
 
 def test_names_do_not_depend_on_the_order_of_firing():
