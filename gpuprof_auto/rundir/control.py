@@ -44,7 +44,7 @@ _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in (Arm, Stop, 
 
 def group_of(rank: Rank, process: str) -> str:
     """Ranks of one group run the same steps."""
-    return process if rank.world_size == 1 else f"replica {rank.dp or 0}"
+    return process if rank.world_size == 1 else rank.group
 
 
 def send(path: Path, message: Message) -> None:

@@ -1,4 +1,4 @@
-"""How the ranks of a job cut a window at the same steps, without waiting for one another.
+"""How the ranks of a group cut a window at the same steps, without waiting for one another.
 
 They append lines to one file. The first line about a step counts, so the first rank there decides for all.
 """

@@ -34,10 +34,11 @@ class PieceWriter:
         self._work_clock, self._work_began_s, self._steps = time.thread_time, 0.0, 0
 
     def add_window(self, index: int, window: Window, settings: Settings, name: str) -> None:
-        """`name` is the same on all ranks."""
+        """`name` is the same on all ranks of a group."""
         run, path = self._journal.run, None
         if run is not None and self.rank.world_size > 1:
-            path = run.cuts(f"{zlib.crc32(name.encode(errors='replace')):08x}")
+            digest = zlib.crc32(f"{self.rank.group} {name}".encode(errors="replace"))
+            path = run.cuts(f"{digest:08x}")
         has_details = settings.with_stack or settings.record_shapes
         self._limits[index] = PauseLimit(window.max_pause, has_details, Cuts(path, self.rank.number))
         self.settings[index] = settings

@@ -89,7 +89,7 @@ class _Progress:
 
     def goes_on_with(self, step: StepRecord) -> bool:
         """A rank with no request in a step cannot tell its peers' sizes, so it takes them to be enough."""
-        has_no_share = step.batch_size == 0 and self.window.stage in ("any", step.stage)
+        has_no_share = not (step.batch_size or step.tokens) and self.window.stage in ("any", step.stage)
         return has_no_share or _only_keeps_in_step(step) or self.matches(step)
 
     def fits(self, step: StepRecord) -> bool:

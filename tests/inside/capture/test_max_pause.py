@@ -1,12 +1,11 @@
 """A large window is written in more pieces. Load on the test machine can only make those smaller."""
 
-import json
-
 import pytest
 
 from gpuprof_auto.inside.capture.cuts import Cuts
 from gpuprof_auto.inside.capture.pause_limit import PauseLimit
 from tests.support.gpu_double import gpu_double, gpu_log
+from tests.support.pieces import pieces_by_process
 from tests.support.snippets import DECODE, TOKEN_LOOP
 
 # Each write takes `WRITE_S` longer for each step in it.
@@ -33,12 +32,6 @@ SLOW_WRITES = """
             torch.distributed.all_reduce(torch.ones(1))
 """
 STEP = "--step-function __main__:step=decode"
-
-
-def pieces_by_process(run):
-    journals = (path.read_text().splitlines() for path in run.directory.glob("processes/*/journal.jsonl"))
-    written = ([json.loads(line) for line in lines if "PieceWritten" in line] for lines in journals)
-    return [[[step["number"] for step in p["steps"]] for p in pieces] for pieces in written if pieces]
 
 
 def test_a_large_window_holds_all_its_steps_and_operators(project):

@@ -97,7 +97,7 @@ def test_a_lone_window_without_limits_takes_the_first_matching_steps(window, eve
 
 def replay(text, script):
     kinds = {"p": ("prefill", 1, 9), "d": ("decode", 1, 1), "m": ("mixed", 2, 9), ".": None}
-    kinds |= {"e": EMPTY, "0": ("decode", 0, 0), "|": CUT}
+    kinds |= {"e": EMPTY, "0": ("decode", 0, 0), "?": ("decode", None, None), "|": CUT}
     return Replay(parse_windows(text), [kinds[letter] for letter in script])
 
 
@@ -126,7 +126,7 @@ def test_a_batch_that_only_keeps_ranks_in_step_neither_starts_counts_nor_cuts():
 
 def test_a_rank_without_a_share_of_a_step_counts_it_as_its_peers_do():
     assert list(replay("decode:3", "0d0d").pieces.values()) == [[[1, 2, 3]]]
-    assert list(replay("decode:3:min_batch=1", "0d0|0d").pieces.values()) == [[[2, 3], [4]]]
+    assert list(replay("decode:3:min_batch=1", "0d?|0d").pieces.values()) == [[[2, 3], [4]]]
 
 
 def test_a_cut_uses_up_no_piece_and_hands_no_step_to_another_window():
