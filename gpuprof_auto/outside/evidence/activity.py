@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpuprof_auto.outside.evidence.intervals import Cover
+from gpuprof_auto.outside.evidence.kernels import Collectives, Kernels
+from gpuprof_auto.outside.evidence.losses import Losses
 from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.steps import Breakdown, Steps
@@ -51,21 +53,6 @@ class GpuTime:
 
 
 @dataclass(frozen=True)
-class Collectives:
-    """One row for each, in the order of their ends. Totals run from the trace's start to that end."""
-
-    name: Column  # of text
-    step: Column
-    piece: Column
-    end_ns: Column
-    lead_ns: Column  # from its launch to its end
-    follows_sync: Column  # its launch may have had to wait for the one before
-    total_wait_ns: Column
-    total_compute_ns: Column
-    total_uneven_ns: Column  # in the kernels whose work may differ between the ranks of one batch
-
-
-@dataclass(frozen=True)
 class Traced(Activity):
     capture: str  # the same for the files that the ranks wrote together, where their names tell
     has_steps: bool  # if not, `steps` has one row for each piece of the trace
@@ -73,4 +60,7 @@ class Traced(Activity):
     gpu: GpuTime | None
     idle: Breakdown  # the GPU's idle time, by what the host was doing
     layers: Breakdown  # by kind of layer: GPU time or, without a GPU, host time
-    collectives: Collectives
+    kernels: Kernels
+    collectives: Collectives  # those known by name
+    losses: Losses
+    lacks_kernels: Column  # by step; `work`, `gpu`, `idle` and `layers` are wrong for such a step

@@ -2,7 +2,7 @@
 
 import re
 
-from gpuprof_auto.outside.traces.collectives import is_collective
+from gpuprof_auto.outside.traces.collectives import is_collective, without_templates
 
 COMMUNICATION = "communication"
 UNEVEN_KINDS = ("attention", "moe")  # their work follows the contexts and the routing
@@ -26,16 +26,31 @@ _KINDS = {
 }
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 _BLOCKING_CALL = re.compile(r"(cuda|hip|cu)(\w*Synchronize|Memcpy)")
+_WITHIN_DEVICE = re.compile(r"DtoD|PtoP|DeviceToDevice")
+_COMPUTES_AND_WAITS = re.compile(r"mega_?moe", re.IGNORECASE)
+_MAY_WAIT = re.compile(r"barrier|wait|signal|send|recv|dispatch|combine|a2a|shmem|p2p", re.IGNORECASE)
+_LOCAL_LIBRARY = re.compile(r"at::native::|cub::|rocprim::|^triton_(red|per|tem)_")
 
 
 def kind_of_work(name: str) -> str:
     if is_collective(name):
         return COMMUNICATION
-    # A template's arguments name every kind of thing, so they count only if its own name says nothing.
-    for text in (name.partition("<")[0], name):
+    for text in (without_templates(name), name):  # its arguments count only if its own name says nothing
         if kind := next((kind for kind, pattern in _KINDS.items() if pattern.search(text)), None):
             return kind
     return "other"
+
+
+def is_named_as_wait(name: str) -> bool:
+    return is_collective(name) or bool(_COMPUTES_AND_WAITS.search(without_templates(name)))
+
+
+def is_compute(name: str) -> bool:
+    """Whether its name says that its length depends on one GPU alone. A copy's depends on a link too."""
+    own_name, kind = without_templates(name), kind_of_work(name)
+    if kind == "copy" or is_named_as_wait(name) or _MAY_WAIT.search(own_name):
+        return False
+    return kind != "other" or bool(_LOCAL_LIBRARY.search(own_name))
 
 
 def kind_of_layer(path: str) -> str:
@@ -44,4 +59,9 @@ def kind_of_layer(path: str) -> str:
 
 
 def waits_for_gpu(call: str) -> bool:
+    """Whether it may. Of the copies, only those that did become spans."""
     return bool(_BLOCKING_CALL.match(call))
+
+
+def is_copy_within_device(work: str) -> bool:
+    return bool(_WITHIN_DEVICE.search(work))

@@ -10,6 +10,7 @@ from gpuprof_auto.outside import progress
 from gpuprof_auto.outside.evidence.activity import Logged, Traced
 from gpuprof_auto.outside.evidence.intervals import Cover
 from gpuprof_auto.outside.evidence.logged import read_logged
+from gpuprof_auto.outside.evidence.losses import describe_losses
 from gpuprof_auto.outside.evidence.members import Member, Roster
 from gpuprof_auto.outside.evidence.processes import Process, split_by_process
 from gpuprof_auto.outside.evidence.traced import read_traced
@@ -48,6 +49,7 @@ class TraceFile:
     gpu_span_ms: float
     collectives: int
     repairs: list[str]
+    lost_launches: int  # whose kernels are missing, all or some
 
 
 class Sources:
@@ -119,6 +121,8 @@ class Sources:
                 run, trace, process, capture.rank if capture else None
             ) or self._roster.member(*_place_and_rank(origin, index, len(processes)), origin.host)
             traced.append(read_traced(trace, process, member, origin.capture, numbers, layer_heads))
+        if lost := describe_losses([one.losses for one in traced]):
+            self.problems.append(f"{file}: {lost}; the GPU was busier than it shows")
         return _describe_file(file, trace, traced), traced
 
 
@@ -164,4 +168,5 @@ def _describe_file(file: Path, trace: Trace, traced: list[Traced]) -> TraceFile:
         gpu_span_ms=int(busy.end_ns[-1] - busy.start_ns[0]) / 1e6 if len(work) else 0.0,
         collectives=sum(len(process.collectives.name) for process in traced),
         repairs=trace.describe_repairs(),
+        lost_launches=sum(len(process.losses.lost) for process in traced),
     )

@@ -5,15 +5,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.activity import Collectives, GpuTime, Traced
+from gpuprof_auto.outside.evidence.activity import GpuTime, Traced
 from gpuprof_auto.outside.evidence.intervals import Cover, Nesting
-from gpuprof_auto.outside.evidence.kinds import UNEVEN_KINDS, kind_of_layer, kind_of_work, waits_for_gpu
+from gpuprof_auto.outside.evidence.kernels import Kernels
+from gpuprof_auto.outside.evidence.kinds import kind_of_layer
 from gpuprof_auto.outside.evidence.labels import Labelled, find_steps, is_step_label, stage_of_capture
+from gpuprof_auto.outside.evidence.losses import find_losses
 from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.processes import Process
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.spans import Intervals, SpansOfSteps
 from gpuprof_auto.outside.evidence.steps import PREFILL, UNKNOWN, Breakdown, Steps, gaps_between
+from gpuprof_auto.outside.evidence.streams import blocking_calls, without_early_starts
 from gpuprof_auto.outside.traces.collectives import find_collectives, is_collective
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column, map_rows
 from gpuprof_auto.outside.traces.model import (
@@ -27,6 +30,7 @@ from gpuprof_auto.outside.traces.model import (
 )
 
 _PIECE = "Trace"  # the category of the slice that torch draws over all that it recorded
+_FEW_LAUNCHES = 0.01
 _YEAR_2001_NS = 10**18  # an earlier time counts from boot
 _SERIAL_NUMBERS = re.compile(r", (seq|op_id|sizes) = .*")  # that torch's emit_nvtx adds to each name
 
@@ -49,17 +53,15 @@ class _Reader:
         self._annotations = self._on_host(ANNOTATION)
         calls = self._on_host(RUNTIME, DRIVER)
         self._replays = calls[self._is_named(calls, replays_graph)]
-        self._syncs = calls[self._is_named(calls, waits_for_gpu)]
-        self._work = trace.events[process.work]
+        self._syncs = trace.events[blocking_calls(trace, process)]
+        self._work = without_early_starts(trace, trace.events[process.work])
         self._launch_ns = np.where(
             process.call == NOT_FOUND, self._work.start_ns, trace.events.start_ns[process.call]
         )
         is_collective = find_collectives(trace)
         self._communicates = is_collective[process.work]
-        is_own = is_collective & process.on_host
-        self._collectives = (
-            self._work[self._communicates] if self._communicates.any() else trace.events[is_own]
-        )
+        is_on_host = is_collective & process.on_host & trace.slices_of(ANNOTATION, OPERATOR)
+        self._host_collectives = trace.events[is_on_host]
         first_ns, last_ns = trace.time_range_ns()
         pieces = trace.events[trace.slices_of(_PIECE)]
         self._piece_start_ns = np.r_[first_ns, np.unique(pieces.start_ns)[1:]]
@@ -68,6 +70,8 @@ class _Reader:
         self._has_steps = labelled is not None
         self._labelled = labelled or self._pieces_as_steps()
         self._step_of_work = self._step_at(self._launch_ns)
+        self._losses = find_losses(trace, process, labelled)
+        self._lacks_kernels = self._steps_that_lack_kernels()
 
     def read(self, member: Member, numbers: list[int], layer_heads: set[str]) -> Traced:
         busy_ns, exposed_ns, compute_ns, communication_ns = self._gpu_time()
@@ -76,7 +80,7 @@ class _Reader:
         idle_ns = self._by_step(step_of_idle, idle.end_ns - idle.start_ns)
         is_layer = self._is_named(self._annotations, lambda name: name.partition(".")[0] in layer_heads)
         spans = self._spans(self._annotations[~is_layer], steps)
-        zero_ns = self._trace.base_ns
+        zero_ns, kernels = self._trace.base_ns, self._kernels_in_time()
         return Traced(
             member=member,
             steps=steps,
@@ -92,8 +96,19 @@ class _Reader:
             else None,
             idle=spans.share_out(idle.within),
             layers=self._layers(self._annotations[is_layer]),
-            collectives=self._totals_at_collectives(),
+            kernels=kernels,
+            collectives=kernels.totals_at(kernels.named(is_collective)),
+            losses=self._losses,
+            lacks_kernels=self._lacks_kernels,
         )
+
+    def _steps_that_lack_kernels(self) -> Column:
+        """A whole piece is not given up for a few launches."""
+        launches, lost, lost_replays, unfinished = self._losses
+        if not self._has_steps and not lost_replays and len(lost) <= _FEW_LAUNCHES * launches:
+            return np.zeros(len(self._labelled.stage), bool)
+        launch_ns = np.r_[lost.start_ns, unfinished.start_ns]
+        return self._by_step(self._step_at(launch_ns), np.ones(len(launch_ns))) > 0
 
     def _pieces_as_steps(self) -> Labelled:
         start_ns, stage = self._piece_start_ns, stage_of_capture(self._capture)
@@ -117,7 +132,7 @@ class _Reader:
             end_ns=end_ns,
             gap_ns=gaps_between(start_ns, end_ns, follows_idle),
             follows_idle=follows_idle,
-            device_ns=busy_ns if len(self._work) else np.full(len(stage), UNKNOWN),
+            device_ns=np.where(self._lacks_kernels | (len(self._work) == 0), UNKNOWN, busy_ns),
             graph_replays=self._by_step(self._step_at(self._replays.start_ns), np.ones(len(self._replays))),
             is_captured=np.zeros(len(stage), bool),
         )
@@ -138,12 +153,14 @@ class _Reader:
     def _idle(self, steps: Steps) -> tuple[Cover, Column]:
         """A gap belongs to the step whose work ends it. The engine's own idling is left out."""
         order = np.argsort(self._work.start_ns, kind="stable")
-        work, step = self._work[order], self._step_of_work[order][1:]
+        work, before, step = self._work[order], self._step_of_work[order][:-1], self._step_of_work[order][1:]
         start_ns, end_ns = np.maximum.accumulate(work.end_ns)[:-1], work.start_ns[1:]
         start_ns = np.where(steps.follows_idle[step], np.maximum(start_ns, steps.start_ns[step]), start_ns)
         if not self._has_steps:
             start_ns = np.where(np.diff(self._piece_at(work.start_ns)), end_ns, start_ns)
-        is_gap = (end_ns > start_ns) & (step != NOT_FOUND)
+        lacking = np.r_[0, np.cumsum(self._lacks_kernels)]
+        may_be_filled = lacking[step + 1] > lacking[np.minimum(before, step).clip(min=0)]  # by lost kernels
+        is_gap = (end_ns > start_ns) & (step != NOT_FOUND) & ~may_be_filled
         idle = Cover(start_ns[is_gap], end_ns[is_gap])
         return idle, step[is_gap][np.searchsorted(start_ns[is_gap], idle.start_ns)]
 
@@ -182,30 +199,23 @@ class _Reader:
         kinds = [kind_of_layer(self._names[code]) for code in used]
         return Breakdown.of(kinds, name, self._step_at(layers.start_ns), time_ns)
 
-    def _totals_at_collectives(self) -> Collectives:
-        found, compute = self._collectives, self._work[~self._communicates]
-        step = (
-            self._step_of_work[self._communicates]
-            if self._communicates.any()
-            else self._step_at(found.start_ns)
-        )
-        order = np.argsort(found.end_ns, kind="stable")
-        found, launch_ns = found[order], self._launches_of_collectives()[order]
-        syncs = np.searchsorted(np.sort(self._syncs.end_ns), launch_ns)
-        follows_sync = (np.diff(syncs, prepend=-1) != 0) | (launch_ns == found.start_ns)
-        uneven = compute[self._is_named(compute, lambda name: kind_of_work(name) in UNEVEN_KINDS)]
-        totals = (Cover(e.start_ns, e.end_ns).until(found.end_ns) for e in (found, compute, uneven))
-        names = np.array(self._names, object)[found.name]
-        piece, lead_ns = self._piece_at(found.start_ns), found.end_ns - launch_ns
-        return Collectives(names, step[order], piece, found.end_ns, lead_ns, follows_sync, *totals)
-
-    def _launches_of_collectives(self) -> Column:
-        """Its own start, for one with no launch of its own: on a CPU, or in a graph."""
-        if not self._communicates.any():
-            return self._collectives.start_ns
-        calls = self._trace.events[self._process.call[self._communicates]]
-        is_replayed = self._is_named(calls, replays_graph)
-        return np.where(is_replayed, self._collectives.start_ns, self._launch_ns[self._communicates])
+    def _kernels_in_time(self) -> Kernels:
+        work, on_host = self._work, self._host_collectives
+        is_replayed = self._is_named(self._trace.events[self._process.call], replays_graph)
+        start_ns, end_ns = np.r_[work.start_ns, on_host.start_ns], np.r_[work.end_ns, on_host.end_ns]
+        launch_ns = np.r_[np.where(is_replayed, work.start_ns, self._launch_ns), on_host.start_ns]
+        used, name = np.unique(np.r_[work.name, on_host.name], return_inverse=True)
+        return Kernels(
+            names=[self._names[code] for code in used],
+            name=name.astype(np.int32),
+            step=np.r_[self._step_of_work, self._step_at(on_host.start_ns)].astype(np.int32),
+            piece=self._piece_at(start_ns).astype(np.int32),
+            start_ns=start_ns,
+            end_ns=end_ns,
+            launch_ns=launch_ns,
+            syncs=np.searchsorted(np.sort(self._syncs.end_ns), launch_ns).astype(np.int32),
+            on_gpu=np.arange(len(name)) < len(work),
+        )[np.argsort(end_ns, kind="stable")]
 
     def _step_at(self, time_ns: Column) -> Column:
         """What follows a step's label, such as sampling, is still that step's."""

@@ -109,6 +109,7 @@ class Publisher:
                 entry.problem = entry.problem or _problem(
                     contents, pieces, "GPU" in activities, "CPU" in activities
                 )
+                entry.repairs += _lost_kernels(self._run.path / name) if contents.kernels else []
 
     def _write_rpd_trace(
         self, entry: Published, pid: int, pieces: list[PieceWritten], name: str, header: dict[str, Any]
@@ -126,10 +127,8 @@ class Publisher:
             entry.problem = f"RPD: {error}"
             return
         entry.file, entry.other_files = (name, []) if is_alone else (None, [name])
-        entry.repairs, entry.problem = (
-            contents.repairs,
-            _problem(contents, pieces, has_gpu=True, has_spans=False),
-        )
+        entry.problem = _problem(contents, pieces, has_gpu=True, has_spans=False)
+        entry.repairs = contents.repairs + (_lost_kernels(self._run.path / name) if contents.kernels else [])
 
     def _move_snapshots(
         self, entry: Published, log: ProcessLog, pieces: list[PieceWritten], name: str
@@ -153,6 +152,14 @@ class Publisher:
             with suppress(*UNDECODABLE):  # cut short, so its pieces are still there
                 entries.append(msgspec.json.decode(line, type=Published))
         return entries
+
+
+def _lost_kernels(file: Path) -> list[str]:
+    from gpuprof_auto.outside.evidence.losses import check_launches, describe_losses
+    from gpuprof_auto.outside.readers.formats import read_trace
+
+    lost = describe_losses(check_launches(read_trace(file)))
+    return [lost] if lost else []
 
 
 def _problem(contents: "Contents", pieces: list[PieceWritten], has_gpu: bool, has_spans: bool) -> str | None:

@@ -3,26 +3,49 @@
 Each rank's time is cut at the ends of matching collectives, so no two clocks are ever compared.
 """
 
-from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Traced
-from gpuprof_auto.outside.evidence.kinds import waits_for_gpu
+from gpuprof_auto.outside.evidence.kinds import is_compute, waits_for_gpu
 from gpuprof_auto.outside.evidence.spans import place_of
-from gpuprof_auto.outside.evidence.steps import Steps
-from gpuprof_auto.outside.merge.clocks import best_slip
-from gpuprof_auto.outside.ranks import lateness
-from gpuprof_auto.outside.ranks.lateness import FEWEST_STEPS, Lateness, judge_group, over_peers
+from gpuprof_auto.outside.evidence.steps import Breakdown, Steps, mean_per_step
+from gpuprof_auto.outside.ranks.lateness import (
+    DEVICE_THRESHOLD,
+    FEWEST_STEPS,
+    HOST_THRESHOLD,
+    Lateness,
+    judge_group,
+    over_peers,
+)
 from gpuprof_auto.outside.ranks.launches import bounds_of_lag
-from gpuprof_auto.outside.ranks.opinions import TRACES, Hearing, largest_excess, more_load, not_slow, slow
+from gpuprof_auto.outside.ranks.matching import match_commonest
+from gpuprof_auto.outside.ranks.opinions import (
+    TRACES,
+    Hearing,
+    Opinion,
+    largest_excess,
+    more_load,
+    not_slow,
+    slow,
+)
+from gpuprof_auto.outside.ranks.waits import find_waits
 from gpuprof_auto.outside.traces.columns import Column
-from gpuprof_auto.outside.words import in_ms
+from gpuprof_auto.outside.words import as_ranges, in_ms
 
 _PARTS_WITHOUT_STEPS = 6
 _FEWEST_PER_PART = 4  # collectives
-_TOTALS = ("total_wait_ns", "total_compute_ns", "total_uneven_ns")
+_TOTALS = ("total_wait_ns", "total_work_ns", "total_compute_ns", "total_uneven_ns")
+_LEAST_COMPUTE = 0.1  # of the time in kernels, to judge a GPU by
+
+_PREFLIGHT = "gpuprof preflight tests the GPUs themselves"
+_NO_COMPUTE = f"too few of the kernels are known to be compute, and others may be waiting ({_PREFLIGHT})"
+_NOT_COMPUTE = f"only kernels that are not known to be compute take longer on one rank ({_PREFLIGHT})"
+_OTHER_KERNELS = (
+    "one rank's trace has more kernels, not slower ones: it does more, or its peers' tracers lost some"
+)
 
 
 class _Parts(NamedTuple):
@@ -30,6 +53,7 @@ class _Parts(NamedTuple):
 
     length_ns: Column
     wait_ns: Column
+    work_ns: Column
     compute_ns: Column
     uneven_ns: Column
     least_lag_ns: Column
@@ -39,9 +63,15 @@ class _Parts(NamedTuple):
 
 def compare_traces(captures: list[list[Traced]]) -> Hearing | None:
     """Each capture has one trace for each of the same ranks. None if they share no collective."""
-    matched = [(traces, rows) for traces in captures if (rows := _match(traces)) is not None]
+    lost = {trace.member.rank.number for traces in captures for trace in traces if len(trace.losses.lost)}
+    doubt = f"the tracer lost kernels of rank {as_ranges(lost)}" if lost else None
+    matched = [
+        (traces, rows) for traces in map(_with_all_waits, captures) if (rows := _match(traces)) is not None
+    ]
     if not matched:
-        return None
+        return (
+            Hearing([Opinion(trace.member, TRACES, doubt=doubt) for trace in captures[0]]) if doubt else None
+        )
     by_step = [_cut_at_steps(traces, rows) for traces, rows in matched]
     is_by_step = sum(parts.step.shape[1] for parts in by_step) >= FEWEST_STEPS
     cut = by_step if is_by_step else [_cut_evenly(traces, rows) for traces, rows in matched]
@@ -52,42 +82,59 @@ def compare_traces(captures: list[list[Traced]]) -> Hearing | None:
         parts._replace(step=parts.step + offset[:, None]) for parts, offset in zip(cut, offsets, strict=False)
     ]
     by_rank = list(zip(*(traces for traces, _ in matched), strict=True))
-    return _hear(by_rank, _Parts(*map(np.hstack, zip(*cut, strict=True))), is_by_step)
+    hearing = _hear(by_rank, _Parts(*map(np.hstack, zip(*cut, strict=True))), is_by_step)
+    hearing.opinions = [replace(one, doubt=doubt) if one.doubt and doubt else one for one in hearing.opinions]
+    return hearing
+
+
+def _with_all_waits(traces: list[Traced]) -> list[Traced]:
+    """Their collectives become all that they wait in, in the steps of which every rank has all kernels."""
+    lacking = [trace.lacks_kernels for trace in traces]
+    if len({len(own) for own in lacking}) == 1:
+        lacking = [np.any(lacking, axis=0)] * len(traces)
+    else:  # the steps do not pair off, so those after a gap would be matched wrongly
+        lacking = [own | (np.cumsum(own & (np.cumsum(~own) > 0)) > 0) for own in lacking]
+    by_rank = []
+    for trace, own in zip(traces, lacking, strict=True):
+        step = trace.kernels.step.clip(min=0)
+        # What follows a gap is a new piece, so that no part spans it.
+        by_rank.append(replace(trace.kernels, piece=trace.kernels.piece + np.cumsum(own)[step])[~own[step]])
+    return [
+        replace(trace, kernels=kernels, collectives=kernels.totals_at(is_wait), lacks_kernels=own)
+        for trace, kernels, is_wait, own in zip(traces, by_rank, find_waits(by_rank), lacking, strict=True)
+    ]
 
 
 def _hear(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool) -> Hearing:
-    more_compute_ns = over_peers(parts.compute_ns)
-    compute_ns = np.sort(parts.compute_ns, axis=0)[(len(by_rank) - 1) // 2]
-    on_device, _ = judge_group(more_compute_ns, compute_ns, lateness.DEVICE_THRESHOLD)
-    of_device_ns, length_ns = more_compute_ns.clip(min=0), np.median(parts.length_ns, axis=0)
+    on_device, _ = judge_group(over_peers(parts.compute_ns), _typical(parts.compute_ns), DEVICE_THRESHOLD)
+    in_any_kernel, _ = judge_group(over_peers(parts.work_ns), _typical(parts.work_ns), DEVICE_THRESHOLD)
+    of_device_ns, length_ns = over_peers(parts.work_ns).clip(min=0), np.median(parts.length_ns, axis=0)
     lag_ns = (-over_peers(parts.wait_ns) - of_device_ns).clip(parts.least_lag_ns, parts.most_lag_ns)
-    on_host, _ = judge_group(lag_ns, length_ns, lateness.HOST_THRESHOLD)
-    overall, rotating_ns = judge_group(lag_ns + of_device_ns, length_ns, lateness.HOST_THRESHOLD)
+    on_host, _ = judge_group(lag_ns, length_ns, HOST_THRESHOLD)
+    overall, rotating_ns = judge_group(lag_ns + of_device_ns, length_ns, HOST_THRESHOLD)
     steps = [Steps.join([trace.steps for trace in traces]) for traces in by_rank]
-    more_uneven_ns = over_peers(parts.uneven_ns)
+    least_busy_ns = (parts.work_ns + parts.wait_ns).sum(axis=1).min()
+    has_gpu = any(trace.gpu for traces in by_rank for trace in traces)
+    is_blind = has_gpu and _typical(parts.compute_ns).sum() < _LEAST_COMPUTE * least_busy_ns
     hearing = Hearing(rotating_ns=rotating_ns if is_by_step else None)
     for index, (device, host) in enumerate(zip(on_device, on_host, strict=True)):
         member = by_rank[index][0].member
-        late = max(
-            (one for one in (device, host) if one.pattern), key=lambda one: one.excess_ns, default=None
-        )
+        suspected = [host] if is_blind else [device, host]
+        late = max((one for one in suspected if one.pattern), key=lambda one: one.excess_ns, default=None)
         if late is None:
             # A delay once a step may fall in too few of the parts to move their median.
-            is_clear = (
-                device.is_clear and host.is_clear and (is_by_step or host.share < lateness.HOST_THRESHOLD)
+            is_clear = device.is_clear and host.is_clear and (is_by_step or host.share < HOST_THRESHOLD)
+            doubt = _NO_COMPUTE if is_blind else _NOT_COMPUTE if in_any_kernel[index].pattern else None
+            hearing.opinions.append(
+                not_slow(member, TRACES, overall[index]._replace(is_clear=is_clear), doubt)
             )
-            hearing.opinions.append(not_slow(member, TRACES, overall[index]._replace(is_clear=is_clear)))
             continue
         load = more_load(steps, list(parts.step), index, late)
         if late is device:
-            more_even_ns = (more_compute_ns[index] - more_uneven_ns[index])[late.first :]
-            even_ns = (compute_ns - parts.uneven_ns.min(axis=0))[late.first :]
-            if (
-                not load
-                and even_ns.sum() > compute_ns[late.first :].sum() / 10
-                and (more_even_ns.sum() < even_ns.sum() * late.share / 4)
-            ):
-                load = "only its attention and expert kernels take longer, as when it is given more work"
+            load = load or _uneven_load(parts, index, late)
+            if not load and not _runs_the_same_kernels_slower(by_rank, parts, index):
+                hearing.opinions.append(not_slow(member, TRACES, overall[index], _OTHER_KERNELS))
+                continue
             what, reason = "its kernels outside collectives run longer than its peers' by AMOUNT", load
         else:
             what = "it reaches collectives later than its peers by AMOUNT"
@@ -100,19 +147,38 @@ def _hear(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool) ->
     return hearing
 
 
+def _typical(by_rank: Column) -> Column:
+    return np.asarray(np.sort(by_rank, axis=0)[(len(by_rank) - 1) // 2])
+
+
+def _uneven_load(parts: _Parts, index: int, late: Lateness) -> str | None:
+    more_even_ns = (over_peers(parts.compute_ns) - over_peers(parts.uneven_ns))[index, late.first :].sum()
+    compute_ns = _typical(parts.compute_ns)[late.first :].sum()
+    even_ns = compute_ns - parts.uneven_ns.min(axis=0)[late.first :].sum()
+    if even_ns > compute_ns / 10 and more_even_ns < even_ns * late.share / 4:
+        return "only its attention and expert kernels take longer, as when it is given more work"
+    return None
+
+
+def _runs_the_same_kernels_slower(by_rank: list[tuple[Traced, ...]], parts: _Parts, index: int) -> bool:
+    """Call for call. A tracer can lose part of every replay, and no launch shows that."""
+
+    def calls_and_times(traces: tuple[Traced, ...]) -> tuple[dict[str, float], dict[str, float]]:
+        whole = [(trace.work, ~trace.lacks_kernels) for trace in traces]
+        return mean_per_step(whole, Breakdown.counts), mean_per_step(whole)
+
+    own_calls, own_ns = calls_and_times(by_rank[index])
+    peer = np.argsort(parts.compute_ns.sum(axis=1))[(len(by_rank) - 1) // 2]
+    calls, peers_ns = calls_and_times(by_rank[peer])
+    shared = [name for name in own_ns.keys() & peers_ns.keys() if is_compute(name)]
+    base_ns = sum(peers_ns[name] for name in shared)
+    more_ns = sum(own_ns[name] / own_calls[name] * calls[name] for name in shared) - base_ns
+    share = parts.compute_ns[index].sum() / max(parts.compute_ns[peer].sum(), 1) - 1
+    return bool(more_ns > base_ns * share / 2)
+
+
 def _match(traces: list[Traced]) -> Column | None:
-    """Ranks by matching collectives, as rows of each rank's own. Only the commonest kind is needed."""
-    counts = [Counter(trace.collectives.name.tolist()) for trace in traces]
-    name = max(counts[0], key=lambda name: min(count[name] for count in counts), default=None)
-    rows = [np.flatnonzero(trace.collectives.name == name) for trace in traces]
-    if not all(map(len, rows)):
-        return None
-    ends = [trace.collectives.end_ns[own] for trace, own in zip(traces, rows, strict=True)]
-    slips = [best_slip(ends[0], own) for own in ends]
-    shared = np.arange(max(slips), min(len(own) + slip for own, slip in zip(rows, slips, strict=True)))
-    return (
-        np.array([own[shared - slip] for own, slip in zip(rows, slips, strict=True)]) if len(shared) else None
-    )
+    return match_commonest([t.collectives.name for t in traces], [t.collectives.end_ns for t in traces])
 
 
 def _cut_at_steps(traces: list[Traced], rows: Column) -> _Parts:

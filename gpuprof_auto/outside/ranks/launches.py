@@ -6,7 +6,7 @@ in every collective, though the step is only 1 ms longer. The lag counts anew on
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.activity import Collectives
+from gpuprof_auto.outside.evidence.kernels import Collectives
 from gpuprof_auto.outside.ranks.lateness import over_peers
 from gpuprof_auto.outside.traces.columns import Column
 

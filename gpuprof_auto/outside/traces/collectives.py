@@ -7,17 +7,26 @@ from gpuprof_auto.outside.traces.model import ANNOTATION, KERNEL, OPERATOR, Trac
 
 _KERNEL = re.compile(
     r"nccl|rccl|msccl|hccl|oneccl|multimem|nvshmem|deep_?ep|cross_device_reduce|quick_?reduce|(one|two)_?shot"
-    r"|all_?reduce|all_?gather|reduce_?scatter|all_?(to|2)_?all",
+    r"|all_?reduce|all_?gather|reduce_?scatter|all_?(to|2)_?all"
+    r"|(?-i:Ep(Dispatch|Combine))|mori_shmem"  # MORI
+    r"|moe_?a2a|(ipc|ulysses)_a2a|a2a_(dispatch|combine)"  # TensorRT-LLM, FlashInfer, SGLang, pplx-garden
+    r"|ipc_\w*(rsag|remote_push)|nvlink_(push|pull)|pair_push"  # FlashInfer, SGLang
+    r"|mooncake(::|\d+)(dispatch|combine)",
     re.IGNORECASE,
 )
 _ON_CPU = re.compile(r"gloo:|mpi:|\w+::shm_(all_?reduce|all_?gather|gather|reduce_scatter)")
 
 
+def without_templates(name: str) -> str:
+    """A template's arguments name every kind of thing. Nsight puts a nameless namespace in brackets too."""
+    return name.replace("<unnamed>", "").partition("<")[0]
+
+
 def is_collective(name: str) -> bool:
-    return bool(_ON_CPU.match(name) or _KERNEL.search(name.partition("<")[0]))
+    return bool(_ON_CPU.match(name) or _KERNEL.search(without_templates(name)))
 
 
 def find_collectives(trace: Trace) -> Column:
     """A mask of the collective kernels or, in a trace that has none, of the CPU's own collectives."""
-    on_gpu = trace.slices_of(KERNEL) & trace.named(lambda name: _KERNEL.search(name.partition("<")[0]))
+    on_gpu = trace.slices_of(KERNEL) & trace.named(lambda name: _KERNEL.search(without_templates(name)))
     return on_gpu if on_gpu.any() else trace.slices_of(ANNOTATION, OPERATOR) & trace.named(_ON_CPU.match)

@@ -1,17 +1,21 @@
 """The processes and threads that events lie on."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
-from gpuprof_auto.outside.traces.columns import Codes
+import numpy as np
+
+from gpuprof_auto.outside.traces.columns import Codes, Column
 
 Id = int | str
 
 # Above any real pid or stream: Perfetto takes tid 0 for the tid that equals the pid, and would mix the two.
 FIRST_ADDED_PID = 5_000_000
 _FIRST_ADDED_TID = 2_000_000_000  # above Linux's, and within Perfetto's 32 bits
+_LANE = re.compile(r" \(overlapping[ \d]*\)$")
 
 
 class Track(NamedTuple):
@@ -44,3 +48,16 @@ class Tracks(Codes[Track]):
             self.threads[track] = Caption(f"{(caption.name or str(tid)).strip()} ({role})", order)
             self._added[code, role] = self[track]
         return self._added[code, role]
+
+    def originals(self) -> Column:
+        """By code, the track itself or, for one that our writer moved overlapping slices to, their own."""
+        names = [(self.threads.get(t, Caption()).name or str(t.tid)).strip() for t in self.all]
+        codes = {
+            (track.pid, name): code for code, (track, name) in enumerate(zip(self.all, names, strict=True))
+        }
+        originals = np.arange(len(names))
+        for (pid, name), code in codes.items():
+            while _LANE.search(name):
+                name = _LANE.sub("", name)
+                originals[code] = codes.get((pid, name), code)
+        return originals
