@@ -10,10 +10,9 @@ from tests.support.gpu_double.cuda import Gpu, Kernel, SimulatedClock
 from tests.support.gpu_double.server import (
     ALL_REDUCE,
     ATTENTION,
-    BACKLOG,
+    BACKLOG_STEPS,
     GEMM,
     LOOPS,
-    OVERLAP,
     SYNC,
     Batch,
     Server,
@@ -32,7 +31,7 @@ AT_FIRST, SCATTERED, REPLAYS, ENDS_OF_REPLAYS = LOSSES = "at first", "scattered"
 
 @dataclass(frozen=True)
 class Job:
-    """Times are in ms. A slow host is late by `slowdown` of a step, beyond what a busy GPU hides."""
+    """Times are in ms. A slow host is as late as it takes to make the steps longer by `slowdown`."""
 
     ranks: int = 2
     steps: int = 20
@@ -91,16 +90,36 @@ class Job:
     def truth(self):
         return [(self.slow_rank, self.cause)] if self.cause else []
 
-    def write(self, folder):
-        """Sound GPUs differ by up to 3%, and a clock of its own is up to 20 ppm off."""
-        random, timeline = np.random.default_rng([self.seed, 1]), Timeline(self.ranks)
+    def _run(self, delays, random):
+        timeline = Timeline(self.ranks)
         slowness = 1 + self.noise * random.uniform(-0.015, 0.015, self.ranks)
         slowness[self.slow_rank] *= 1 + self.slowdown * (self.cause == "device")
-        servers = [
-            _Rank(self, Gpu(timeline, rank, SimulatedClock()), slowness, random) for rank in range(self.ranks)
-        ]
+        gpus = [Gpu(timeline, rank, SimulatedClock()) for rank in range(self.ranks)]
+        servers = [_Rank(self, gpu, slowness, delays, random) for gpu in gpus]
         for _ in zip_longest(*(server.serve() for server in servers)):
             pass
+        return servers
+
+    def _delay(self, load):
+        """A busy GPU hides part of it, so it is found by trial, on two ranks without noise."""
+        trial = replace(self, ranks=2, slow_rank=1, steps=BACKLOG_STEPS + 2, noise=0, later_load=1)
+        trial = replace(trial, kernels=self.kernels * load)
+
+        def step_ms(delay):
+            server, _ = trial._run({1: delay}, np.random.default_rng(0))
+            return np.mean([since_last for _, _, since_last, _ in server.truth()[1:]])
+
+        wanted = (1 + self.slowdown) * step_ms(0)
+        least, most = 0, wanted
+        for _ in range(8):
+            middle = (least + most) / 2
+            least, most = (middle, most) if step_ms(middle) < wanted else (least, middle)
+        return most
+
+    def write(self, folder):
+        """Sound GPUs differ by up to 3%, and a clock of its own is up to 10 ppm off."""
+        delays = {load: self._delay(load) for load in {1, self.later_load} if self.cause == "host"}
+        servers = self._run(delays, random := np.random.default_rng([self.seed, 1]))
         folder.mkdir(parents=True, exist_ok=True)
         for server in servers:
             events = server.events()
@@ -116,14 +135,14 @@ class Job:
 
 
 class _Rank(Server):
-    def __init__(self, job, gpu, slowness, random):
+    def __init__(self, job, gpu, slowness, delays, random):
         self.job, self.random, self.spans, self.slowest = job, random, [], slowness.max()
         gpu.starts_early, self.loses = job.starts_early, job.loss if gpu.rank in job.losing_ranks else None
         gpu.loses_graph_kernels = self.loses == REPLAYS
-        batches = [self._batch(step, gpu.rank) for step in range(job.steps)]
+        batches = [self._batch(step, gpu.rank, delays) for step in range(job.steps)]
         super().__init__(gpu, batches, job.loop, slowness[gpu.rank], job.exchange)
 
-    def _batch(self, step, rank):
+    def _batch(self, step, rank, delays):
         """One step in twenty has a hiccup on some host."""
         job, random = self.job, self.random
         load = job.later_load if 2 * step >= job.steps else 1
@@ -133,18 +152,9 @@ class _Rank(Server):
         batch = Batch(kernels, launches, schedule, size=size, tokens=size, is_graph=job.is_graph)
         if (rank, "host") not in job.truth:
             return batch
-        host = job.schedule + job.launches
-        if job.loop in (OVERLAP, BACKLOG):
-            step, hidden = max(host, kernels), max(kernels - host, 0)
-        elif job.is_graph:
-            step, hidden = host + kernels, 0
-        else:
-            step = job.schedule + max(job.launches, kernels)
-            hidden = (step - host) * (job.late_in == "launches")
-        delay = hidden + job.slowdown * step
         if job.late_in == "launches":
-            return replace(batch, launches=launches + delay)
-        return replace(batch, delays={(rank, job.late_in): delay})
+            return replace(batch, launches=launches + delays[load])
+        return replace(batch, delays={(rank, job.late_in): delays[load]})
 
     def schedule(self, batch):
         self._in_span("schedule", super().schedule, batch)

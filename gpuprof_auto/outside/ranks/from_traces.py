@@ -12,6 +12,7 @@ from gpuprof_auto.outside.evidence.activity import Traced
 from gpuprof_auto.outside.evidence.kinds import is_compute, waits_for_gpu
 from gpuprof_auto.outside.evidence.spans import place_of
 from gpuprof_auto.outside.evidence.steps import Breakdown, Steps, mean_per_step
+from gpuprof_auto.outside.ranks.hosts import judge_hosts
 from gpuprof_auto.outside.ranks.lateness import (
     DEVICE_THRESHOLD,
     FEWEST_STEPS,
@@ -38,11 +39,14 @@ from gpuprof_auto.outside.words import as_ranges, in_ms
 _PARTS_WITHOUT_STEPS = 6
 _FEWEST_PER_PART = 4  # collectives
 _TOTALS = ("total_wait_ns", "total_work_ns", "total_compute_ns", "total_uneven_ns")
+_FEWEST_TO_CHECK, _MOST_MISMATCH = 24, 0.05  # matching collectives; of the time that they span
 _LEAST_COMPUTE = 0.1  # of the time in kernels, to judge a GPU by
 
 _PREFLIGHT = "gpuprof preflight tests the GPUs themselves"
 _NO_COMPUTE = f"too few of the kernels are known to be compute, and others may be waiting ({_PREFLIGHT})"
 _NOT_COMPUTE = f"only kernels that are not known to be compute take longer on one rank ({_PREFLIGHT})"
+_UNPAIRED = "the ranks' collectives do not pair off, so a tracer may have lost some"
+_ONLY_BEHIND = "one host runs behind the others, but takes no longer than they do over any part of a step"
 _OTHER_KERNELS = (
     "one rank's trace has more kernels, not slower ones: it does more, or its peers' tracers lost some"
 )
@@ -72,6 +76,8 @@ def compare_traces(captures: list[list[Traced]]) -> Hearing | None:
         return (
             Hearing([Opinion(trace.member, TRACES, doubt=doubt) for trace in captures[0]]) if doubt else None
         )
+    if not all(_take_equally_long(traces, rows) for traces, rows in matched):
+        return Hearing([Opinion(trace.member, TRACES, doubt=doubt or _UNPAIRED) for trace in captures[0]])
     by_step = [_cut_at_steps(traces, rows) for traces, rows in matched]
     is_by_step = sum(parts.step.shape[1] for parts in by_step) >= FEWEST_STEPS
     cut = by_step if is_by_step else [_cut_evenly(traces, rows) for traces, rows in matched]
@@ -106,15 +112,17 @@ def _with_all_waits(traces: list[Traced]) -> list[Traced]:
 
 
 def _hear(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool) -> Hearing:
+    has_gpu = any(trace.gpu for traces in by_rank for trace in traces)
     on_device, _ = judge_group(over_peers(parts.compute_ns), _typical(parts.compute_ns), DEVICE_THRESHOLD)
     in_any_kernel, _ = judge_group(over_peers(parts.work_ns), _typical(parts.work_ns), DEVICE_THRESHOLD)
     of_device_ns, length_ns = over_peers(parts.work_ns).clip(min=0), np.median(parts.length_ns, axis=0)
     lag_ns = (-over_peers(parts.wait_ns) - of_device_ns).clip(parts.least_lag_ns, parts.most_lag_ns)
-    on_host, _ = judge_group(lag_ns, length_ns, HOST_THRESHOLD)
+    on_host = behind = judge_group(lag_ns, length_ns, HOST_THRESHOLD)[0]
+    if is_by_step and has_gpu:
+        lag_ns, on_host = judge_hosts(by_rank, parts.step, lag_ns, length_ns)
     overall, rotating_ns = judge_group(lag_ns + of_device_ns, length_ns, HOST_THRESHOLD)
     steps = [Steps.join([trace.steps for trace in traces]) for traces in by_rank]
     least_busy_ns = (parts.work_ns + parts.wait_ns).sum(axis=1).min()
-    has_gpu = any(trace.gpu for traces in by_rank for trace in traces)
     is_blind = has_gpu and _typical(parts.compute_ns).sum() < _LEAST_COMPUTE * least_busy_ns
     hearing = Hearing(rotating_ns=rotating_ns if is_by_step else None)
     for index, (device, host) in enumerate(zip(on_device, on_host, strict=True)):
@@ -122,9 +130,15 @@ def _hear(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool) ->
         suspected = [host] if is_blind else [device, host]
         late = max((one for one in suspected if one.pattern), key=lambda one: one.excess_ns, default=None)
         if late is None:
-            # A delay once a step may fall in too few of the parts to move their median.
-            is_clear = device.is_clear and host.is_clear and (is_by_step or host.share < HOST_THRESHOLD)
-            doubt = _NO_COMPUTE if is_blind else _NOT_COMPUTE if in_any_kernel[index].pattern else None
+            # A delay may fall in too few of the parts to move their median.
+            is_rare = host.share >= HOST_THRESHOLD and not (is_by_step and rotating_ns)
+            is_clear = device.is_clear and host.is_clear and not is_rare
+            doubts = {
+                _NO_COMPUTE: is_blind,
+                _NOT_COMPUTE: in_any_kernel[index].pattern,
+                _ONLY_BEHIND: behind[index].pattern,
+            }
+            doubt = next((words for words, holds in doubts.items() if holds), None)
             hearing.opinions.append(
                 not_slow(member, TRACES, overall[index]._replace(is_clear=is_clear), doubt)
             )
@@ -170,7 +184,8 @@ def _runs_the_same_kernels_slower(by_rank: list[tuple[Traced, ...]], parts: _Par
     own_calls, own_ns = calls_and_times(by_rank[index])
     peer = np.argsort(parts.compute_ns.sum(axis=1))[(len(by_rank) - 1) // 2]
     calls, peers_ns = calls_and_times(by_rank[peer])
-    shared = [name for name in own_ns.keys() & peers_ns.keys() if is_compute(name)]
+    waits = {name for trace in by_rank[index] for name in trace.collectives.name}
+    shared = [name for name in own_ns.keys() & peers_ns.keys() - waits if is_compute(name)]
     base_ns = sum(peers_ns[name] for name in shared)
     more_ns = sum(own_ns[name] / own_calls[name] * calls[name] for name in shared) - base_ns
     share = parts.compute_ns[index].sum() / max(parts.compute_ns[peer].sum(), 1) - 1
@@ -179,6 +194,14 @@ def _runs_the_same_kernels_slower(by_rank: list[tuple[Traced, ...]], parts: _Par
 
 def _match(traces: list[Traced]) -> Column | None:
     return match_commonest([t.collectives.name for t in traces], [t.collectives.end_ns for t in traces])
+
+
+def _take_equally_long(traces: list[Traced], rows: Column) -> bool:
+    """From the first match to the last. On a CPU, the ends of a collective may lie far apart."""
+    if rows.shape[1] < _FEWEST_TO_CHECK or not any(trace.gpu for trace in traces):
+        return True
+    spans_ns = [np.ptp(trace.collectives.end_ns[own]) for trace, own in zip(traces, rows, strict=True)]
+    return bool(np.ptp(spans_ns) <= _MOST_MISMATCH * max(spans_ns))
 
 
 def _cut_at_steps(traces: list[Traced], rows: Column) -> _Parts:
