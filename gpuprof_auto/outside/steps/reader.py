@@ -56,10 +56,11 @@ class StepLog:
 
     @property
     def overwritten(self) -> list[str]:
-        """The kinds of record whose oldest are lost. Not an idle loop's, or what goes with the steps."""
+        """The kinds of record whose oldest are lost. Not an idle engine's, or what goes with the steps."""
         lacks_steps = len(self.steps) and self.steps["number"].min() > 1  # all that format 1 can tell
         kinds = [kind for kind in RINGS if self.has_come_round(kind) or (kind == "steps" and lacks_steps)]
-        return [kind for kind in kinds if kind not in ("idle_spans", "device_steps", "results")]
+        was_idle = not len(self.steps) or bool(self.steps["follows_idle"].any())
+        return [kind for kind in kinds if kind not in ["device_steps", "results"] + ["idle_spans"] * was_idle]
 
     def has_come_round(self, kind: str) -> bool:
         return any(region.has_come_round for region in self.header.regions if region.kind == kind)
