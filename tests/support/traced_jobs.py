@@ -53,6 +53,7 @@ class Job:
     cause: str | None = None  # host or device
     slowdown: float = 0.2
     late_in: str = "schedule"  # or forward, or launches
+    head_start: float = 0  # of the other ranks over `slow_rank`
     seed: int = 0
 
     @classmethod
@@ -95,6 +96,7 @@ class Job:
         slowness = 1 + self.noise * random.uniform(-0.015, 0.015, self.ranks)
         slowness[self.slow_rank] *= 1 + self.slowdown * (self.cause == "device")
         gpus = [Gpu(timeline, rank, SimulatedClock()) for rank in range(self.ranks)]
+        gpus[self.slow_rank].clock.sleep(self.head_start * 1e6)
         servers = [_Rank(self, gpu, slowness, delays, random) for gpu in gpus]
         for _ in zip_longest(*(server.serve() for server in servers)):
             pass

@@ -81,6 +81,8 @@ def _describe(label: str, default_stage: int) -> tuple[int, int, int, int]:
         return stage, prompts + decodes, prompt_tokens + new_tokens, prompt_context + context or UNKNOWN
     if match := _SGLANG.match(label):
         mode, batch_size = match[1], int(match[2] or UNKNOWN)
+        if mode == "IDLE":  # a rank without requests, which joins its peers' collectives
+            return OTHER, 0, 0, 0
         is_speculative = "VERIFY" in mode or "DRAFT" in mode
         stage = _STAGE_CODES.get(mode, DECODE if is_speculative else OTHER)
         return stage, batch_size, int(match[3] or (batch_size if mode == "DECODE" else UNKNOWN)), UNKNOWN

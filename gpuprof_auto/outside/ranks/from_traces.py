@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Traced
-from gpuprof_auto.outside.evidence.kinds import is_compute, waits_for_gpu
+from gpuprof_auto.outside.evidence.kinds import waits_for_gpu
 from gpuprof_auto.outside.evidence.spans import place_of
-from gpuprof_auto.outside.evidence.steps import Breakdown, Steps, mean_per_step
+from gpuprof_auto.outside.evidence.steps import UNKNOWN, Steps
+from gpuprof_auto.outside.ranks.comparable import may_be_replicas, pair_off, slowness_per_call, with_all_waits
 from gpuprof_auto.outside.ranks.hosts import judge_hosts
 from gpuprof_auto.outside.ranks.lateness import (
     DEVICE_THRESHOLD,
@@ -32,20 +33,19 @@ from gpuprof_auto.outside.ranks.opinions import (
     not_slow,
     slow,
 )
-from gpuprof_auto.outside.ranks.waits import find_waits
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ranges, in_ms
 
 _PARTS_WITHOUT_STEPS = 6
 _FEWEST_PER_PART = 4  # collectives
 _TOTALS = ("total_wait_ns", "total_work_ns", "total_compute_ns", "total_uneven_ns")
-_FEWEST_TO_CHECK, _MOST_MISMATCH = 24, 0.05  # matching collectives; of the time that they span
 _LEAST_COMPUTE = 0.1  # of the time in kernels, to judge a GPU by
 
 _PREFLIGHT = "gpuprof preflight tests the GPUs themselves"
 _NO_COMPUTE = f"too few of the kernels are known to be compute, and others may be waiting ({_PREFLIGHT})"
 _NOT_COMPUTE = f"only kernels that are not known to be compute take longer on one rank ({_PREFLIGHT})"
-_UNPAIRED = "the ranks' collectives do not pair off, so a tracer may have lost some"
+_UNKNOWN_LOAD = "one rank computes for longer, but each has batches of its own and the traces give no sizes"
+_UNPAIRED = "the kernels in which the ranks meet do not pair off, so a tracer may have lost some"
 _ONLY_BEHIND = "one host runs behind the others, but takes no longer than they do over any part of a step"
 _OTHER_KERNELS = (
     "one rank's trace has more kernels, not slower ones: it does more, or its peers' tracers lost some"
@@ -70,13 +70,11 @@ def compare_traces(captures: list[list[Traced]]) -> Hearing | None:
     lost = {trace.member.rank.number for traces in captures for trace in traces if len(trace.losses.lost)}
     doubt = f"the tracer lost kernels of rank {as_ranges(lost)}" if lost else None
     matched = [
-        (traces, rows) for traces in map(_with_all_waits, captures) if (rows := _match(traces)) is not None
+        (traces, rows) for traces in map(with_all_waits, captures) if (rows := _match(traces)) is not None
     ]
-    if not matched:
-        return (
-            Hearing([Opinion(trace.member, TRACES, doubt=doubt) for trace in captures[0]]) if doubt else None
-        )
-    if not all(_take_equally_long(traces, rows) for traces, rows in matched):
+    if not matched and not doubt and all(map(may_be_replicas, captures)):
+        return None
+    if not matched or not all(pair_off(traces, rows) for traces, rows in matched):
         return Hearing([Opinion(trace.member, TRACES, doubt=doubt or _UNPAIRED) for trace in captures[0]])
     by_step = [_cut_at_steps(traces, rows) for traces, rows in matched]
     is_by_step = sum(parts.step.shape[1] for parts in by_step) >= FEWEST_STEPS
@@ -89,26 +87,10 @@ def compare_traces(captures: list[list[Traced]]) -> Hearing | None:
     ]
     by_rank = list(zip(*(traces for traces, _ in matched), strict=True))
     hearing = _hear(by_rank, _Parts(*map(np.hstack, zip(*cut, strict=True))), is_by_step)
-    hearing.opinions = [replace(one, doubt=doubt) if one.doubt and doubt else one for one in hearing.opinions]
+    for index, opinion in enumerate(hearing.opinions):
+        if opinion.doubt and doubt:
+            hearing.opinions[index] = replace(opinion, doubt=f"{opinion.doubt} ({doubt})")
     return hearing
-
-
-def _with_all_waits(traces: list[Traced]) -> list[Traced]:
-    """Their collectives become all that they wait in, in the steps of which every rank has all kernels."""
-    lacking = [trace.lacks_kernels for trace in traces]
-    if len({len(own) for own in lacking}) == 1:
-        lacking = [np.any(lacking, axis=0)] * len(traces)
-    else:  # the steps do not pair off, so those after a gap would be matched wrongly
-        lacking = [own | (np.cumsum(own & (np.cumsum(~own) > 0)) > 0) for own in lacking]
-    by_rank = []
-    for trace, own in zip(traces, lacking, strict=True):
-        step = trace.kernels.step.clip(min=0)
-        # What follows a gap is a new piece, so that no part spans it.
-        by_rank.append(replace(trace.kernels, piece=trace.kernels.piece + np.cumsum(own)[step])[~own[step]])
-    return [
-        replace(trace, kernels=kernels, collectives=kernels.totals_at(is_wait), lacks_kernels=own)
-        for trace, kernels, is_wait, own in zip(traces, by_rank, find_waits(by_rank), lacking, strict=True)
-    ]
 
 
 def _hear(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool) -> Hearing:
@@ -146,8 +128,8 @@ def _hear(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool) ->
         load = more_load(steps, list(parts.step), index, late)
         if late is device:
             load = load or _uneven_load(parts, index, late)
-            if not load and not _runs_the_same_kernels_slower(by_rank, parts, index):
-                hearing.opinions.append(not_slow(member, TRACES, overall[index], _OTHER_KERNELS))
+            if not load and (doubt := _doubt_of_device(by_rank, parts, index)):
+                hearing.opinions.append(not_slow(member, TRACES, overall[index], doubt))
                 continue
             what, reason = "its kernels outside collectives run longer than its peers' by AMOUNT", load
         else:
@@ -174,34 +156,18 @@ def _uneven_load(parts: _Parts, index: int, late: Lateness) -> str | None:
     return None
 
 
-def _runs_the_same_kernels_slower(by_rank: list[tuple[Traced, ...]], parts: _Parts, index: int) -> bool:
-    """Call for call. A tracer can lose part of every replay, and no launch shows that."""
-
-    def calls_and_times(traces: tuple[Traced, ...]) -> tuple[dict[str, float], dict[str, float]]:
-        whole = [(trace.work, ~trace.lacks_kernels) for trace in traces]
-        return mean_per_step(whole, Breakdown.counts), mean_per_step(whole)
-
-    own_calls, own_ns = calls_and_times(by_rank[index])
-    peer = np.argsort(parts.compute_ns.sum(axis=1))[(len(by_rank) - 1) // 2]
-    calls, peers_ns = calls_and_times(by_rank[peer])
-    waits = {name for trace in by_rank[index] for name in trace.collectives.name}
-    shared = [name for name in own_ns.keys() & peers_ns.keys() - waits if is_compute(name)]
-    base_ns = sum(peers_ns[name] for name in shared)
-    more_ns = sum(own_ns[name] / own_calls[name] * calls[name] for name in shared) - base_ns
-    share = parts.compute_ns[index].sum() / max(parts.compute_ns[peer].sum(), 1) - 1
-    return bool(more_ns > base_ns * share / 2)
+def _doubt_of_device(by_rank: list[tuple[Traced, ...]], parts: _Parts, index: int) -> str | None:
+    has_own_batches = len({traces[0].member.replica for traces in by_rank}) > 1
+    if has_own_batches and all((trace.steps.batch_size == UNKNOWN).all() for trace in by_rank[index]):
+        return _UNKNOWN_LOAD
+    total_ns = parts.compute_ns.sum(axis=1)
+    peer = next(rank for rank in np.argsort(total_ns)[(len(by_rank) - 1) // 2 :: -1] if rank != index)
+    share = total_ns[index] / max(total_ns[peer], 1) - 1
+    return None if slowness_per_call(by_rank[index], by_rank[peer]) > share / 2 else _OTHER_KERNELS
 
 
 def _match(traces: list[Traced]) -> Column | None:
     return match_commonest([t.collectives.name for t in traces], [t.collectives.end_ns for t in traces])
-
-
-def _take_equally_long(traces: list[Traced], rows: Column) -> bool:
-    """From the first match to the last. On a CPU, the ends of a collective may lie far apart."""
-    if rows.shape[1] < _FEWEST_TO_CHECK or not any(trace.gpu for trace in traces):
-        return True
-    spans_ns = [np.ptp(trace.collectives.end_ns[own]) for trace, own in zip(traces, rows, strict=True)]
-    return bool(np.ptp(spans_ns) <= _MOST_MISMATCH * max(spans_ns))
 
 
 def _cut_at_steps(traces: list[Traced], rows: Column) -> _Parts:

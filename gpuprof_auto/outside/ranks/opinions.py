@@ -78,10 +78,11 @@ def more_load(group: Sequence[Steps], rows: Sequence[Column], index: int, late: 
         sizes = np.array(
             [getattr(s, field_name)[r[late.first :]].mean() for s, r in zip(group, rows, strict=True)]
         )
-        if sizes.min() > 0:
-            more = (
-                float(sizes[index] / Others(sizes[:, None]).median_without(sizes[index : index + 1])[0]) - 1
-            )
+        if sizes.min() >= 0 and sizes[index]:
+            of_peers = float(Others(sizes[:, None]).median_without(sizes[index : index + 1])[0])
+            if not of_peers:
+                return f"most of its peers are given no {noun}"
+            more = float(sizes[index]) / of_peers - 1
             if more >= _LEAST_MORE_LOAD and late.share <= 1.25 * more + 0.02:
                 return f"it is given {more:.0%} more {noun}"
     return None
