@@ -213,7 +213,7 @@ class _Reader:
             start_ns=start_ns,
             end_ns=end_ns,
             launch_ns=launch_ns,
-            syncs=np.searchsorted(np.sort(self._syncs.end_ns), launch_ns).astype(np.int32),
+            syncs=np.asarray(np.searchsorted(np.sort(self._syncs.end_ns), launch_ns), np.int32),
             on_gpu=np.arange(len(name)) < len(work),
         )[np.argsort(end_ns, kind="stable")]
 

@@ -44,7 +44,9 @@ def pair_off(traces: list[Traced], rows: Column) -> bool:
 
 def may_be_replicas(traces: list[Traced]) -> bool:
     """Of ranks that share no collective. If they keep in step with unlike kernels, they wait somewhere."""
-    if not any(trace.gpu for trace in traces) or not _are_alike([t.steps.cycle_ns.mean() for t in traces]):
+    if not all(trace.gpu for trace in traces):
+        return not any(trace.gpu for trace in traces)
+    if not _are_alike([(t.steps.end_ns[-1] - t.steps.start_ns[0]) / len(t.steps) for t in traces]):
         return True
     times = [_calls_and_times([trace])[1] for trace in traces]
     unknown_ns = [sum(ns for name, ns in own.items() if not is_compute(name)) for own in times]

@@ -95,6 +95,18 @@ def test_lost_kernels_do_not_convict_the_peer(loss, exchange, tmp_path):
         assert verdict.verdict == "healthy"
 
 
+@pytest.mark.parametrize("kept", [0, 0.7])
+def test_losses_that_no_launch_shows_do_not_convict_the_peer(kept, tmp_path):
+    random = np.random.default_rng(0)
+
+    def hide(event):
+        if event["cat"] == "cuda_runtime" or (event["cat"] == "kernel" and random.random() >= kept):
+            event["cat"] = "hidden"
+
+    edit(replace(QUICK, exchange=UNKNOWN[-1]).write(tmp_path), 0, hide)
+    assert "do not pair off" in judge(tmp_path).sentences[0]
+
+
 def test_a_gpu_is_neither_convicted_nor_cleared_on_unknown_kernels(tmp_path):
     for name, known_us in (("some", 900), ("none", 1)):
         kernels = [k._replace(name="mystery") if "attention" in k.name else k for k in LAYERS]
