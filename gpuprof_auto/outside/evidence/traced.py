@@ -122,7 +122,7 @@ class _Reader:
         start_ns, end_ns, _, stage, batch_size, tokens, context = self._labelled
         # A trace does not say when the engine was idle, but only a prefill can follow that.
         follows_idle = (np.diff(self._piece_at(start_ns), prepend=-1) != 0) | (stage == PREFILL)
-        return Steps(
+        return Steps.of(
             number=np.array(numbers if len(numbers) == len(stage) else range(1, len(stage) + 1)),
             stage=stage,
             batch_size=batch_size,
