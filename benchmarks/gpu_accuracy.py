@@ -68,7 +68,7 @@ def judge_figures(report: Report, server: Server, answers: Answers) -> None:
     tokens = sum(batch.produced or batch.tokens for batch, *_ in decodes)
     stage = report.stages["decode"]
     answers["tokens"].append(abs(stage.tokens_per_s * cycle_ms.sum() / 1e3 / tokens - 1) <= 0.02)
-    answers["p50"].append(abs(stage.p50_ms / np.median(own_ms) - 1) <= 0.02)
+    answers["p50"].append(abs(stage.p50_ms / np.median([server.first_step_ms(), *own_ms]) - 1) <= 0.02)
     if not 0.1 <= (idle := 1 - busy_ms.sum() / cycle_ms.sum()) <= 0.3:
         answers["host_bound"].append((idle > 0.3) == any(f.kind == "host_bound" for f in report.findings))
 
@@ -90,7 +90,8 @@ def run_once(seed: int, answers: Answers) -> None:
     report, calm = report_on([batches] * ranks, loop, speeds)
     judge_figures(report, calm[0], answers)
     judge_stalls(report, np.ones(STEPS + 1), {}, answers)
-    reports = [report]
+    reports, (*_, cycle_ms, busy_ms) = [report], np.array([step[1:] for step in calm[0].truth()]).sum(axis=0)
+    is_gpu_bound = busy_ms > 0.9 * cycle_ms  # else a slow GPU may cost nothing
 
     troubled, injected = inject(random, batches, ranks)
     report, servers = report_on([troubled] * ranks, loop, speeds)
@@ -105,6 +106,7 @@ def run_once(seed: int, answers: Answers) -> None:
     report, _ = report_on(work, loop, speeds, are_replicas=random.random() < 0.5)
     named = [(rank.rank, rank.cause) for rank in report.ranks.ranks if rank.slow]
     answers["named"] += [named in ([(0, None)], [(0, "device" if has_slow_gpu else "host")])] * bool(named)
+    answers["cleared"].append(has_slow_gpu and report.ranks.verdict == "healthy" and is_gpu_bound)
     drained = [rank for rank, cause in named if cause == "device" and not (has_slow_gpu and rank == 0)]
     drained += [rank for one in reports if one.ranks for rank in one.ranks.ranks if rank.cause == "device"]
     answers["drained"].append(bool(drained))
@@ -118,6 +120,7 @@ def scores(answers: Answers) -> list[Score]:
         Score("Stalls: the right cause and rank", answers["cause"], at_least=0.95),
         Score("Host-bound or not", answers["host_bound"], at_least=0.95),
         Score("A rank that the logs call slow is, for that cause", answers["named"], at_least=0.98),
+        Score("A slow GPU that costs time is called healthy", answers["cleared"], at_most=0),
         Score("Advice to drain a sound GPU", answers["drained"], at_most=0),
     ]
 
@@ -129,6 +132,6 @@ if __name__ == "__main__":
         known = {question: len(given) for question, given in answers.items()}
         run_once(seed, answers)
         for question, given in answers.items():
-            if (question == "drained") in given[known.get(question, 0) :]:
+            if (question in ("cleared", "drained")) in given[known.get(question, 0) :]:
                 print(f"seed {seed} is wrong on {question}", file=sys.stderr)
     sys.exit(not print_scores(scores(answers)))

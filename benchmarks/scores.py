@@ -17,11 +17,11 @@ class Score:
 
     @property
     def is_met(self) -> bool:
-        return (self.at_least or 0) <= self.share <= (self.at_most or 1)
+        return (self.at_least or 0) <= self.share <= (1 if self.at_most is None else self.at_most)
 
     def cells(self) -> list[str]:
         bounds = {"at least": self.at_least, "at most": self.at_most}
-        target = "".join(f"{words} {bound:.0%}" for words, bound in bounds.items() if bound)
+        target = "".join(f"{words} {bound:.0%}" for words, bound in bounds.items() if bound is not None)
         result = f"{sum(self.outcomes)} of {len(self.outcomes)} ({self.share:.1%})"
         return [self.case, result, target + ", missed" * (not self.is_met)]
 

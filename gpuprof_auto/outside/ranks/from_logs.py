@@ -27,8 +27,6 @@ from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import in_ms
 from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, CPU_WAIT, GC, STOPPED
 
-LAUNCH_BOUND = 0.9  # the host needs at least this share of the GPU's time to launch a step
-
 _BLIND = "a step log cannot tell computing from waiting within the forward"
 _CLOCK_DRIFT = 1e-4
 _LEAST_RARE_NS, _RARE_STEPS = 1e9, 10

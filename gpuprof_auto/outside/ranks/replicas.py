@@ -7,7 +7,6 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.steps import Steps, medians_by
-from gpuprof_auto.outside.ranks.from_logs import LAUNCH_BOUND
 from gpuprof_auto.outside.ranks.lateness import DEVICE_THRESHOLD, Lateness, Others, judge
 from gpuprof_auto.outside.ranks.opinions import TRACES, Hearing, not_slow, slow
 from gpuprof_auto.outside.ranks.peers import partition
@@ -33,11 +32,14 @@ def _compare(replicas: list[Replica], source: str) -> Hearing:
     loads = [replica.steps.load for replica in replicas]
     overall = _judge_at_matched_load(loads, [replica.time_ns for replica in replicas])
     on_device = _judge_at_matched_load(loads, [replica.steps.device_ns.clip(min=0) for replica in replicas])
+    in_tail = _judge_at_matched_load(loads, [replica.steps.tail_ns for replica in replicas])
     hearing = Hearing()
-    for replica, (late, rows), (device, _) in zip(replicas, overall, on_device, strict=True):
+    for replica, (late, rows), (device, _), (tail, _) in zip(
+        replicas, overall, on_device, in_tail, strict=True
+    ):
         first, steps = replica.members[0], replica.steps
-        is_launch_bound = np.median(steps.wall_ns - LAUNCH_BOUND * steps.device_ns) > 0
-        is_device_time_its_own = source == TRACES or not is_launch_bound or np.median(steps.graph_replays) > 0
+        # Until the last launch, a log's time on the GPU may be spent waiting for a slow host.
+        is_device_time_its_own = source == TRACES or 2 * tail.excess_ns > device.excess_ns
         if (
             device.pattern
             and is_device_time_its_own

@@ -85,8 +85,12 @@ class _Builder:
         groups, front_end = group_stalls(stalled), list(front_end_pauses(sources, logs))
         verdict = self._jury.verdict() if len(sources.members) > 1 else None
         steps = Steps.join([leader.steps for leader in leaders]) if leaders else None
+        shared = [numbers for member, numbers in self._prefills.items() if member.rank.shares_collectives]
+        shared_prefills = np.concatenate([[], *shared])
         report = Report(
-            findings=find(steps, stages, work, groups, conditions, verdict, front_end, self._roles),
+            findings=find(
+                steps, stages, work, groups, conditions, verdict, front_end, self._roles, shared_prefills
+            ),
             stages=stages,
             stall_groups=groups,
             stalls=list_stalls(stalled),

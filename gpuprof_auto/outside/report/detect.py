@@ -101,7 +101,10 @@ class _Detector:
 
     def stalls(self) -> Iterator[Stalled]:
         expected_ns, lost_in_gap_ns = self._expected_ns, self._gap_ns - self._expected_gap_ns
-        in_step = is_stall(self._time_ns, expected_ns)
+        # A rank that starts a step early waits that much longer in it, and loses nothing.
+        in_step = is_stall(
+            self._time_ns + lost_in_gap_ns.clip(max=0) * ~self._steps.follows_idle, expected_ns
+        )
         in_gap = is_stall(expected_ns + lost_in_gap_ns, expected_ns)
         in_gap &= is_stall(self._gap_ns, self._expected_gap_ns)
         yield from self._own(np.flatnonzero(in_step | in_gap), in_gap)

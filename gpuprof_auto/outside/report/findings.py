@@ -14,6 +14,7 @@ from gpuprof_auto.outside.report.shares import Condition
 from gpuprof_auto.outside.report.stages import Stage
 from gpuprof_auto.outside.report.stalls import StallGroup
 from gpuprof_auto.outside.report.work import Work, one_step_of
+from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ranges, counted, in_ms
 
 _EXPOSED_SHARE = 0.15
@@ -42,14 +43,16 @@ def find(
     verdict: Verdict | None,
     front_end: list[FrontEndPauses],
     roles: Roles,
+    shared_prefills: Column,
 ) -> list[Finding]:
+    """`shared_prefills` numbers the steps in which a rank prefilled while others shared its collectives."""
     calm = steps[steps.is_undisturbed] if steps else None
     total_ms = max(sum(stage.total_ms for stage in stages.values()), 1e-9)
     findings = [
         *_slow_rank(verdict),
         *_conditions(conditions, total_ms),
         *host_bound(calm, stages, work, roles),
-        *_out_of_graphs(calm[calm.stage == DECODE] if calm else None),
+        *_out_of_graphs(calm[calm.stage == DECODE] if calm else None, shared_prefills),
         *_exposed_communication(work),
         *_stalls(stalls, total_ms),
         *_front_end(front_end),
@@ -74,23 +77,32 @@ def _conditions(conditions: list[Condition], total_ms: float) -> Iterator[Findin
         )
 
 
-def _out_of_graphs(decodes: Steps | None) -> Iterator[Finding]:
+def _out_of_graphs(decodes: Steps | None, shared_prefills: Column) -> Iterator[Finding]:
     if not decodes:
         return
     graphed, eager = decodes[decodes.graph_replays > 0], decodes[decodes.graph_replays == 0]
-    if len(graphed) and len(eager) >= _EAGER_SHARE * len(decodes):
-        is_too_large = np.median(eager.batch_size) > (largest := graphed.batch_size.max())
-        yield Finding(
-            "out_of_graphs",
-            f"Decode falls out of CUDA graphs in {len(eager) / len(decodes):.0%} of its steps, which take"
-            f" {in_ms(np.median(eager.time_ns))} against {in_ms(np.median(graphed.time_ns))}."
-            + f" The largest batch in a graph was {largest}."
-            * bool(is_too_large),
+    if not len(graphed) or len(eager) < _EAGER_SHARE * len(decodes):
+        return
+    if np.isin(eager.number, shared_prefills).mean() > 0.5:
+        reason = (
+            " Most of those ran beside another rank's prefill, which takes all ranks out of their graphs."
+        )
+        next_step = "Serve prefill from other GPUs, or have the ranks prefill in the same steps."
+    elif np.median(eager.batch_size) > (largest := graphed.batch_size.max()):
+        reason = f" The largest batch in a graph was {largest}."
+        next_step = (
             f"Capture graphs up to batch {eager.batch_size.max()} (SGLang: --cuda-graph-max-bs-decode, or"
             " --cuda-graph-max-bs before 1.0)."
-            if is_too_large
-            else "See which requests rule a graph out, such as those with adapters or very long contexts.",
         )
+    else:
+        reason = ""
+        next_step = "See which requests rule a graph out, such as those with adapters or very long contexts."
+    yield Finding(
+        "out_of_graphs",
+        f"Decode falls out of CUDA graphs in {len(eager) / len(decodes):.0%} of its steps, which take"
+        f" {in_ms(np.median(eager.time_ns))} against {in_ms(np.median(graphed.time_ns))}.{reason}",
+        next_step,
+    )
 
 
 def _exposed_communication(work: Mapping[str, Work]) -> Iterator[Finding]:

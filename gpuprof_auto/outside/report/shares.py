@@ -32,7 +32,8 @@ class Condition:
 def as_felt(
     stalls: list[Stalled], step_counts: Mapping[Member, int]
 ) -> tuple[list[Stalled], list[Condition]]:
-    kept, found = [], []
+    kept: list[Stalled] = []
+    found: list[Condition] = []
     for own in partition(stalls, lambda stalled: stalled.member):
         count = step_counts[own[0].member]
         frequent = _frequent_causes([s for s in own if s.reason not in (PREFILLS, CHUNK)], count)

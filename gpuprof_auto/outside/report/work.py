@@ -50,6 +50,7 @@ def one_step_of(stage: str) -> str:
 
 
 def describe_work(traces: Sequence[Traced]) -> dict[str, Work]:
+    """Without the steps whose kernels the tracer lost."""
     chosen = {
         stage: [(trace, trace.steps.stage == code) for trace in traces if trace.has_steps]
         for code, stage in enumerate(STAGES)
@@ -57,9 +58,8 @@ def describe_work(traces: Sequence[Traced]) -> dict[str, Work]:
     chosen[WHOLE_TRACE] = [(t, np.ones(len(t.steps), bool)) for t in traces if not t.has_steps]
     found = {}
     for stage, parts in chosen.items():
-        parts = [
-            (trace, rows) for trace, rows in parts if rows.any() and (trace.work.names or trace.layers.names)
-        ]
+        whole = [(trace, rows & ~trace.lacks_kernels) for trace, rows in parts]
+        parts = [(t, rows) for t, rows in whole if rows.any() and (t.work.names or t.layers.names)]
         if parts:
             found[stage] = _describe([(trace, rows) for trace, rows in parts if trace.gpu] or parts)
     return found

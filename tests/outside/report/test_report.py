@@ -5,6 +5,7 @@ import pytest
 
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.report.build import build_report
+from gpuprof_auto.rundir.names import Rank
 from tests.support import simulated_traces
 from tests.support.programs import RunFolder
 from tests.support.simulated_logs import FORWARD, SCHEDULE, Log, in_lockstep, jittered, write_ranks
@@ -83,7 +84,7 @@ def test_a_healthy_run_says_so(tmp_path):
 
 def test_host_bound_decode_names_the_scheduler_stage(tmp_path):
     finding = only_finding(Log(np.full(50, 6.0), 4, device=6).write(tmp_path / "log"))
-    assert "idle for 40%" in finding.sentence and SCHEDULE in finding.sentence
+    assert "idle for at least 40%" in finding.sentence and SCHEDULE in finding.sentence
     simulated_traces.write_ranks(tmp_path / "trace", LAYERS, np.ones((1, 8)), np.full((1, 8), 9200))
     finding = only_finding(tmp_path / "trace")
     assert "idle for 50%" in finding.sentence and SCHEDULE in finding.sentence
@@ -95,6 +96,18 @@ def test_decode_that_falls_out_of_graphs(tmp_path):
     finding = only_finding(Log(np.where(batch <= 32, 10, 30), columns=columns).write(tmp_path))
     assert "in 25% of its steps, which take 30.0 ms against 10.0 ms" in finding.sentence
     assert "up to batch 48" in finding.next_step
+
+
+def test_decode_that_a_peers_prefill_takes_out_of_graphs(tmp_path):
+    prefills = np.arange(200) % 5 == 3
+    forward, columns = np.where(prefills, 30, 10), {"graph_replays": ~prefills}
+    logs = [
+        Log(forward, columns=columns),
+        Log(forward, stage=np.where(prefills, "prefill", "decode"), columns=columns),
+    ]
+    write_ranks(tmp_path, logs, lambda n, size: Rank(n, size, tp=n, dp=n, shares_collectives=True))
+    (finding,) = (one for one in report_of(tmp_path).findings if one.kind == "out_of_graphs")
+    assert "another rank's prefill" in finding.sentence
 
 
 def test_exposed_communication(tmp_path):
@@ -118,7 +131,7 @@ def test_prefills_that_interrupt_decode(tmp_path):
     is_prefill = np.arange(1, 106) % 10 == 0
     stage, batch = np.where(is_prefill, "prefill", "decode"), np.where(is_prefill, 1, 8)
     run = Log(np.where(is_prefill, 50, 10), stage=stage, columns={"batch_size": batch}).write(tmp_path)
-    assert only_finding(run).sentence.startswith("Prefills held decode up 10 times, for 500 ms")
+    assert only_finding(run).sentence.startswith("Prefills held decode up 10 times, for 505 ms")
 
 
 def test_collection_in_a_front_end_is_reported(project):

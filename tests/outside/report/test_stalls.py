@@ -1,13 +1,16 @@
 """Stalls and their causes: injected into a real program, and simulated where times must be exact."""
 
 import re
+import shutil
 
 import numpy as np
 import pytest
 
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.report.build import build_report
+from gpuprof_auto.rundir.step_log import CAPTURE_STOP
 from tests.support.simulated_logs import SCHEDULE, Log, in_lockstep, jittered, write_ranks
+from tests.support.snippets import GLOO_RANKS
 
 STALLING = """
     import gc, os, subprocess, sys, time, torch
@@ -132,3 +135,58 @@ def test_a_host_that_waits_for_a_long_gpu_step_has_not_stalled(tmp_path):
     columns = {"batch_size": np.where(is_large, 200, 8)}
     Log(np.full(200, 0.3), np.roll(device, 1), device=device, columns=columns).write(tmp_path)
     assert causes_of(tmp_path) == []
+
+
+def test_a_chunked_prompt_is_one_stall_and_a_starved_run_one_condition(real_traces, tmp_path):
+    shutil.unpack_archive(real_traces / "runs/sglang-mixed-traffic.tar.gz", tmp_path, filter="data")
+    report = build_report(Sources([tmp_path / "sglang-mixed-traffic"]))[0]
+    longest = max(report.stalls, key=lambda stall: stall.duration_ms)
+    assert (longest.cause, longest.duration_ms) == ("prefill", pytest.approx(3873, rel=0.02))
+    assert sum(longest.parts_ms.values()) == pytest.approx(longest.duration_ms - longest.expected_ms, abs=0.1)
+    assert [condition.cause for condition in report.conditions] == ["cpu_starved"]
+    assert len(report.stalls) < 150
+
+
+def test_what_delays_most_steps_is_said_once_and_a_far_worse_step_is_still_a_stall(tmp_path):
+    forward, collecting = np.full(300, 10.0), range(2, 300, 3)
+    forward[np.array(collecting) - 1] += 15
+    forward[199] += 900
+    pauses = [("gc generation 1", step, forward[step - 1] - 10) for step in collecting]
+    report = build_report(Sources([Log(forward, pauses=pauses).write(tmp_path)]))[0]
+    assert [(one.cause, one.share_of_steps, round(one.lost_ms)) for one in report.conditions] == [
+        ("gc", 0.33, 99 * 15)
+    ]
+    assert [(stall.step, stall.cause) for stall in report.stalls] == [(200, "gc")]
+    assert "33% of the steps" in report.findings[0].sentence
+
+
+def test_a_rank_that_was_stopped_once_is_named_by_every_command(project):
+    stop_once = """
+        import signal, subprocess
+        usual, count = step, iter(range(1, 1000))
+
+        def step_or_stop(input_ids):
+            if next(count) == 30 and dist.get_rank() == 1:
+                subprocess.Popen(["sh", "-c", f"sleep 4; kill -CONT {os.getpid()}"])
+                os.kill(os.getpid(), signal.SIGSTOP)
+            usual(input_ids)
+
+        step = step_or_stop
+    """
+    definitions, start = GLOO_RANKS.split('    os.environ["GLOO')
+    project.write("main.py", definitions, stop_once, f'    os.environ["GLOO{start}')
+    options = "--step-function __main__:step_or_stop=decode --span __main__:schedule"
+    run = project.profile(options, "python", "main.py", "2", "80", "0", "0")
+    verdict, report = run.json("ranks", expect=1), run.json("report")
+    assert [(r["rank"], r["pattern"]) for r in verdict["ranks"] if r["slow"]] == [(1, "rare")]
+    assert "stopped" in verdict["sentences"][0] and "rotates" not in " ".join(verdict["sentences"])
+    long = [(s["rank"], s["cause"], s["waited_for"]) for s in report["stalls"] if s["duration_ms"] > 3000]
+    assert (long, report["ranks"]) == ([(0, "waiting", 1), (1, "stopped", None)], verdict)
+
+
+def test_a_rank_that_waits_for_anothers_capture_is_stalled_by_us(tmp_path):
+    forward = np.full((2, 100), 10.0)
+    forward[1, 49] += 500
+    logs = in_lockstep(forward, np.full((2, 100), 0.5))
+    logs[1].pauses = [(CAPTURE_STOP, 50, 500)]
+    assert causes_of(write_ranks(tmp_path, logs)) == [(0, 50, "capture"), (1, 50, "capture")]

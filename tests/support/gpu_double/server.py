@@ -112,6 +112,9 @@ class Server:
             for before, step in pairwise(self.done)
         ]
 
+    def first_step_ms(self):
+        return (self.done[0].work[-1].end_ns - self.done[0].began_ns) / 1e6
+
     def _sleep(self, ms):
         if ms:
             self.gpu.clock.sleep(ms * 1e6)

@@ -49,9 +49,9 @@ class LoggedServer(Server):
             self._sleep(batch.collection)
 
     def run_batch(self, batch):
-        self._steps.append(
-            SimpleNamespace(batch=batch, start_ns=self.gpu.clock.now_ns(), device_marks=None, ns=UNKNOWN_NS)
-        )
+        step = SimpleNamespace(batch=batch, start_ns=self.gpu.clock.now_ns(), ns=UNKNOWN_NS)
+        step.source, step.device_marks = SimpleNamespace(has_work_probes=True), None
+        self._steps.append(step)
         return super().run_batch(batch)
 
     def forward(self, batch):
