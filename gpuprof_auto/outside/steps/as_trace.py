@@ -69,11 +69,18 @@ def as_trace(log: StepLog, pid: int) -> Trace:
     on_device = log.of_steps("device_steps", steps)
     if len(timed_rows := np.flatnonzero(on_device["start_ns"])):
         start_ns, end_ns = (on_device[field][timed_rows] for field in ("device_start_ns", "device_end_ns"))
-        start_ns = np.maximum(start_ns, np.r_[0, end_ns[:-1]]).clip(
-            max=end_ns
-        )  # the two clocks are tied loosely
-        columns = {"track": track("steps on the GPU", -1), "name": labels[timed_rows], "args": 2 + timed_rows}
-        events.add(Events.of(start_ns, duration_ns=end_ns - start_ns, kind=_DEVICE_STEP, **columns))
+        # The two clocks are tied loosely.
+        start_ns = np.maximum(start_ns, np.r_[0, end_ns[:-1]]).clip(max=end_ns)
+        events.add(
+            Events.of(
+                start_ns,
+                duration_ns=end_ns - start_ns,
+                kind=_DEVICE_STEP,
+                track=track("steps on the GPU", -1),
+                name=labels[timed_rows],
+                args=2 + timed_rows,
+            )
+        )
     for records, kind in ((spans, _SPAN), (log.pauses, _PAUSE)):
         on = map_rows(thread_track, records["thread"].copy()) if kind == _SPAN else track("pauses", 1)
         named = map_rows(lambda code: names[log.name(code)], records["name"].copy())
