@@ -4,10 +4,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 ENVIRONMENTS = Path(__file__).parents[2] / ".venvs"
 SMOL_MODEL = ENVIRONMENTS / "models" / "SmolLM2-135M-Instruct"
+MODEL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+]
 # The versions that the facts in the probe tables come from, and one from each layout in between.
 SGLANG_VERSIONS = [
     "0.2.5",
@@ -39,9 +46,9 @@ def main():
         if not wheel(name, version):
             download = ["download", "-q", "--no-deps", "--only-binary=:all:", "-d", ENVIRONMENTS / "wheels"]
             subprocess.run([sys.executable, "-m", "pip", *download, f"{name}=={version}"], check=True)
-    if not (SMOL_MODEL / "model.safetensors").exists():
-        patterns = ["*.json", "*.safetensors", "*.txt"]
-        snapshot_download(f"HuggingFaceTB/{SMOL_MODEL.name}", local_dir=SMOL_MODEL, allow_patterns=patterns)
+    for name in MODEL_FILES:
+        if not (SMOL_MODEL / name).exists():
+            hf_hub_download(f"HuggingFaceTB/{SMOL_MODEL.name}", name, local_dir=SMOL_MODEL)
 
 
 if __name__ == "__main__":
