@@ -54,6 +54,7 @@ test-gpu:
 	rm -rf $(GPU_SITE)
 	$(PYTHON) -m pip install -q --no-index --no-deps --no-compile --target $(GPU_SITE) .gpu-wheels/*.whl
 	PYTHONPATH=$(GPU_SITE) PATH="$(GPU_SITE)/bin:$$PATH" $(PYTHON) -m pytest -m gpu tests/gpu
+	PYTHONPATH=$(GPU_SITE) $(PYTHON) -m benchmarks.device_calls
 
 gpu-wheels: .venvs/python-$(GPU_PYTHON_VERSION)/bin/pip
 	rm -rf .gpu-wheels
@@ -96,6 +97,8 @@ benchmarks: engines .venvs/hta/installed
 	-$(BIN)/python -m benchmarks.rank_scale
 	-$(BIN)/python -m benchmarks.stall_accuracy
 	-$(BIN)/python -m benchmarks.diff_accuracy
+	-$(BIN)/python -m benchmarks.gpu_accuracy
+	-$(BIN)/python -m benchmarks.rank_accuracy_on_gpu
 
 soak: engines
 	tests/engines/loopback.sh $(BIN)/python -m benchmarks.soak
