@@ -8,8 +8,8 @@ import numpy as np
 from gpuprof_auto.outside.evidence.activity import Logged, Traced
 from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.sources import Sources
-from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.finish.preflight import read_preflight
+from gpuprof_auto.outside.ranks.comparable import replica_steps
 from gpuprof_auto.outside.ranks.from_logs import RankLog, compare_logs
 from gpuprof_auto.outside.ranks.from_traces import compare_traces
 from gpuprof_auto.outside.ranks.opinions import LOGS, PREFLIGHT, TRACES, Hearing, Opinion
@@ -83,8 +83,8 @@ class Jury:
             heard = list(filter(None, map(compare_traces, alike)))
             hearings += heard
             for members in [group] if heard else [[member] for member in group]:
-                if parts := [trace.steps for trace in self._traces[members[0]] if trace.has_steps]:
-                    replicas.append(Replica(members, steps := Steps.join(parts), steps.cycle_ns))
+                if steps := replica_steps(self._traces[members[0]]):
+                    replicas.append(Replica(members, steps, steps.cycle_ns))
         return hearings, replicas
 
     def _captures(self, group: list[Member]) -> list[list[Traced]]:

@@ -89,7 +89,8 @@ def test_jobs_drawn_at_random(seed, tmp_path):
 @pytest.mark.parametrize("loss", LOSSES)
 def test_lost_kernels_do_not_convict_the_peer(loss, exchange, tmp_path):
     verdict = judge(replace(QUICK, is_graph=True, loss=loss, exchange=exchange, noise=0).write(tmp_path))
-    if loss in (REPLAYS, ENDS_OF_REPLAYS):
+    # Between ranks that are exactly alike, nothing shows that a kernel of unknown name is a wait.
+    if loss in (REPLAYS, ENDS_OF_REPLAYS) or exchange in UNKNOWN:
         assert verdict.verdict == "not_enough_evidence" and "lost" in verdict.sentences[0]
     else:
         assert verdict.verdict == "healthy"

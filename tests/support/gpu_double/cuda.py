@@ -133,6 +133,12 @@ class Gpu:
         yield
         self._streams[stream.device] = before
 
+    @contextmanager
+    def on_device(self, device):
+        before, self.device = self.device, device
+        yield
+        self.device = before
+
     def launch(self, kernel, host_ns=0, device=None):
         self._launch("cudaLaunchKernel", [kernel], host_ns, device)
 

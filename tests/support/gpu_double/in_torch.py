@@ -24,6 +24,7 @@ def install(kind="cuda", gpu=None):
     _replace(module, "Event", gpu.Event, lambda enable_timing=False, blocking=False: None)
     for name in ("current_device", "current_stream", "is_current_stream_capturing", "mem_get_info", "stream"):
         _replace(module, name, getattr(gpu, name))
+    _replace(module, "device", gpu.on_device)
     _replace(module, "is_initialized", lambda: True)
     _replace(module, "device_count", lambda: 2)
     _replace(
