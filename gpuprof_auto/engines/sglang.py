@@ -100,8 +100,9 @@ def is_target_model(graph_runner: Any, *args: Any, **kwargs: Any) -> bool:
     return not getattr(graph_runner.model_runner, "is_draft_worker", False)
 
 
-def loaded_model(result: None, runner: Any, *args: Any, **kwargs: Any) -> Any:
-    return runner.model
+def loaded_model(result: None, runner: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    cache_dtype = getattr(getattr(runner, "server_args", None), "kv_cache_dtype", None)
+    return {"model": runner.model, "cache_dtype": cache_dtype}
 
 
 def operation_name(debug_name: str, **kwargs: Any) -> str:

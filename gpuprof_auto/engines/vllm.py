@@ -15,8 +15,8 @@ _prompt_lengths: dict[str, int] = {}
 _next_decodes: dict[tuple[int, str, int], int] = {}
 
 
-def loaded_model(result: None, worker: Any, *args: Any, **kwargs: Any) -> Any:
-    return worker.get_model()
+def loaded_model(result: None, worker: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    return {"model": worker.get_model(), "cache_dtype": worker.vllm_config.cache_config.cache_dtype}
 
 
 def has_output(output: Any, *args: Any, **kwargs: Any) -> bool:

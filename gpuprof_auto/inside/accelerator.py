@@ -22,7 +22,7 @@ def kind() -> str | None:
 
 def module() -> Any:
     """`torch.cuda` or its like, or None."""
-    return getattr(torch_api.torch, name) if (name := kind()) else None
+    return getattr(torch_api.torch, own) if (own := kind()) else None
 
 
 def index() -> int:
@@ -32,6 +32,10 @@ def index() -> int:
         return int(module().current_device())
     started: list[int] = list(filter(torch._C._cuda_hasPrimaryContext, _cuda_devices()))
     return started[0] if len(started) == 1 else next(filter(torch.cuda.memory_reserved, started), started[0])
+
+
+def name() -> str | None:
+    return str(device.get_device_name(index())) if (device := module()) else None
 
 
 def _cuda_devices() -> Iterator[int]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from gpuprof_auto.inside import accelerator, core, threads, torch_api
 from gpuprof_auto.inside.capture.capturer import Capturer
+from gpuprof_auto.inside.capture.graphs import GraphRecorder
 from gpuprof_auto.inside.core.conditions import HAS_DEVICE, NO_RANK_YET
 from gpuprof_auto.inside.guard import Fuse
 from gpuprof_auto.inside.journal import Journal
@@ -16,6 +17,7 @@ from gpuprof_auto.inside.live.listener import Listener
 from gpuprof_auto.inside.live.overruns import OverrunSampler
 from gpuprof_auto.inside.live.watcher import Watcher
 from gpuprof_auto.inside.log import pauses
+from gpuprof_auto.inside.log.model import describe_model
 from gpuprof_auto.inside.log.results import Results
 from gpuprof_auto.inside.log.step_log import StepLog
 from gpuprof_auto.inside.log.tally import Tally
@@ -32,6 +34,7 @@ from gpuprof_auto.settings.options import Settings
 _STEPS_BEFORE_ADVICE = 3
 _STEPS_PER_LOOK = 64  # for a GPU, in a process that has none
 _MOST_CONTINUED = 1024
+_MOST_MODELS = 8
 _IDLE_GAP_NS = 50_000_000  # the core tells of every step after such a gap
 
 
@@ -57,6 +60,8 @@ class Recorder:
         self.progress = core.Progress()
         self._expected, self._expected_on_device = ExpectedTimes(), ExpectedTimes()
         self.capturer = Capturer(self.settings, self.journal, self.layers, self.progress)
+        self.graphs = GraphRecorder(self.settings, self.journal, self.layers)
+        self._models_noted = 0
         self._run_queue = RunQueue(self.progress, self._expected)
         self._results = Results()
         self._wait: core.Entered | None = None  # of requests, for which no batch runs
@@ -82,8 +87,25 @@ class Recorder:
         self._is_engine_worker = True
         self._become_worker(rank, engine)
 
-    def model_is(self, model: Any) -> None:
-        self.layers.add_model(model)
+    def model_is(self, model: Any, cache_dtype: object = None) -> None:
+        if self.layers.add_model(model) and self._models_noted < _MOST_MODELS:
+            self._models_noted += 1
+            if found := Fuse(self.journal, "noting the model's shape").call(
+                describe_model, model, cache_dtype
+            ):
+                self.journal.note(found)
+
+    def builds_graphs(self) -> bool:
+        """Whether `has_built_graphs` is due."""
+        rank = self._ready.rank if self._ready else default_rank()
+        return not self.capturer.is_recording and self.graphs.call_begins(rank.number)
+
+    def has_built_graphs(self) -> None:
+        self.graphs.call_ends()
+
+    def other_profiler_arrives(self) -> None:
+        self.graphs.give_way()
+        self.capturer.other_profiler_arrives()
 
     def is_real_call(self) -> bool:
         """Not one that builds a graph. An engine's steps are its scheduler's, which nothing compiles."""
@@ -202,12 +224,14 @@ class Recorder:
                 self._expected_on_device.add(step, time_ns)
 
     def close(self) -> None:
+        self.graphs.give_way()
         self.capturer.close()
         self.layers.close()
         self._let_go()
 
     def restart_in_child(self) -> None:
         # The child of a recording process has inherited a profiler that it can neither use nor stop.
+        self.graphs.disown()
         if was_recording := self.capturer.disown():
             self.settings = replace(self.settings, windows=())
         self._let_go()

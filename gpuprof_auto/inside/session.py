@@ -123,7 +123,7 @@ class Session:
     def _stand_aside_for_other_profilers(self) -> None:
         # Looked up on each call: a forked child has a capturer of its own.
         for patch in watch_other_profilers(
-            lambda: self._recorder.capturer.other_profiler_arrives(),
+            self._recorder.other_profiler_arrives,
             lambda: self._recorder.capturer.other_profiler_leaves(),
             Fuse(self.journal, "noticing other profilers"),
         ):

@@ -19,7 +19,7 @@ def check_output(output: Path, inputs: Iterable[Path]) -> None:
     """Refuse before the work is done, not after."""
     if output.exists() and not output.is_file():
         raise InputError(f"the output {output} is a folder or device: give the name of a file")
-    if output.exists() and any(output.samefile(source) for source in inputs):
+    if output.exists() and any(output.samefile(source) for source in inputs if source.exists()):
         raise InputError(f"the output {output} would replace an input: give another name")
     if not output.parent.is_dir():
         raise InputError(f"cannot write {output}: there is no folder {output.parent}")

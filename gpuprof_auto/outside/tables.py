@@ -13,6 +13,7 @@ class Table:
     title: str
     headers: Sequence[str]
     rows: Sequence[Sequence[Cell]]
+    is_whole: bool = False  # its rows are in another order than that of importance
 
     def without_empty_columns(self) -> "Table":
         kept = [n for n in range(len(self.headers)) if any(row[n] not in (None, "") for row in self.rows)]
@@ -26,7 +27,7 @@ class Table:
     def as_text(self, most_rows: int) -> str:
         from tabulate import tabulate
 
-        table = self.without_empty_columns()
+        table, most_rows = self.without_empty_columns(), most_rows * (4 if self.is_whole else 1)
         align = ["left" if table.is_text(column) else "right" for column in range(len(table.headers))]
         cells = [[_on_one_line(format_cell(cell)) for cell in row] for row in table.rows[:most_rows]]
         headers = list(map(_on_one_line, table.headers))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 FORMAT_VERSION = 2
+GRAPH_CAPTURE_FOLDERS = ("graph_capture_profile", "capture_traces")  # SGLang's, which is ours too; vLLM's
 _STEP_LOG = "steps.ring"
 _PROCESS_FOLDER = re.compile(r"[0-9a-f]+-.*-[0-9]{1,9}")
 _DATED_RUN = re.compile(r"([0-9]{8}-[0-9]{6})(?:-([0-9]{1,9}))?")
@@ -84,6 +85,9 @@ class ProcessFolder:
     def piece(self, number: int) -> Piece:
         return Piece(self.path / f"piece-{number}")
 
+    def graph_capture(self, number: int) -> Piece:
+        return Piece(self.path / f"graphs-{number}")
+
 
 @dataclass(frozen=True)
 class RunDirectory:
@@ -109,6 +113,10 @@ class RunDirectory:
     @property
     def report(self) -> Path:
         return self.path / "report.html"
+
+    @property
+    def graph_captures(self) -> Path:
+        return self.path / GRAPH_CAPTURE_FOLDERS[0]
 
     @property
     def control(self) -> Path:

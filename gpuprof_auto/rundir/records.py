@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from gpuprof_auto.rundir.names import Rank
 
@@ -49,6 +50,23 @@ class LayersNamed:
     """The first parts of the paths that --layers gives to spans, which tell those from the program's own."""
 
     heads: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ModelFound:
+    config: dict[str, Any]  # its sizes, and the names of its architecture and quantization
+    dtype: str
+    weight_dtype: str  # that most of its layers' bytes have
+    cache_dtype: str | None
+    layer_bytes: int  # in this process, without the experts
+    expert_bytes: int
+    device: str | None
+
+
+@dataclass(frozen=True)
+class GraphsRecorded:
+    number: int
+    rank: int
 
 
 @dataclass(frozen=True)
@@ -155,6 +173,8 @@ Record = (
     | ProbeAttached
     | ProbeMissing
     | LayersNamed
+    | ModelFound
+    | GraphsRecorded
     | Warned
     | WorkerReady
     | CaptureStarted

@@ -26,7 +26,7 @@ from gpuprof_auto.settings.probe_table import (
 )
 from gpuprof_auto.settings.windows import Window, parse_windows
 
-_DEFAULT_LAYERS = 4  # model.layers.3.self_attn
+DEFAULT_LAYERS = 4  # model.layers.3.self_attn
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class Settings:
     disable: bool = False
     pure_python: bool = False
     force: bool = False
+    record_graphs: bool = False
 
     def user_tables(self) -> list[ProbeTable]:
         # Step functions first: a --span of the same function is then already there.
@@ -149,6 +150,8 @@ OPTIONS = (
            help="Preload torch-memory-saver."),
     Option("force", "GPUPROF_FORCE", values.parse_bool, ("--force",),
            help="Capture even on a ROCm version where that is known to hang the server."),
+    Option("record_graphs", "GPUPROF_RECORD_GRAPHS", values.parse_bool, ("--record-graphs",),
+           help="Trace the engine as it builds its graphs, so that replayed kernels get their operators."),
     Option("disable", "GPUPROF_DISABLE", values.parse_bool),
     Option("pure_python", "GPUPROF_PURE_PYTHON", values.parse_bool),
 )
@@ -190,7 +193,7 @@ def load_settings(environ: Mapping[str, str]) -> Settings:
         chosen["nsys"] = True
         chosen.setdefault("nvtx", frozenset(NVTX_GROUPS) - {"layers"})
     if "layers" in values.split_list(environ.get("GPUPROF_NVTX", "").lower()):
-        chosen.setdefault("layers", _DEFAULT_LAYERS)
+        chosen.setdefault("layers", DEFAULT_LAYERS)
     if "nvtx" not in chosen:
         chosen["nvtx"] = frozenset(
             group for group, gate in _SGLANG_NVTX_GATES.items() if _is_on(gate, environ)

@@ -55,6 +55,7 @@ class Probe:
     idle_after: bool | Location = False
     engine_loop: bool = False
     graph_replay: bool | Location = False
+    builds_graphs: bool = False
     result: Location | None = None
     rank: Location | None = None
     model: Location | None = None
@@ -263,6 +264,7 @@ _PROBE_KEYS: dict[str, Callable[[Any], Any]] = {
     "idle_after": _flag_or_hook,
     "engine_loop": _flag,
     "graph_replay": _flag_or_hook,
+    "builds_graphs": _flag,
     "result": _hook,
     "rank": _hook,
     "model": _hook,

@@ -66,7 +66,7 @@ class Instrumentation:
         if probe.preflight and self._preflight.is_wanted:
             yield self._event(True, self._preflight.measure_once)
         if probe.model:
-            yield self._hook(probe.model, recorder.model_is)
+            yield self._hook(probe.model, self._model_is)
         if probe.idle:
             yield self._idleness(probe.idle, Extent.CALL)
         if probe.graph_replay:
@@ -82,6 +82,8 @@ class Instrumentation:
         probe, loops = self._probe, self._root_steps
         if probe.engine_loop:
             yield Scope(self._fuse, loops.engine_loop_begins, loops.engine_loop_ends, extent=Extent.YIELDS)
+        if probe.builds_graphs and self._recorder.settings.record_graphs:
+            yield Scope(self._fuse, self._graphs_begin, lambda _: self._recorder.has_built_graphs())
         if probe.around:
             scope = self._hook(probe.around, _enter_context, extent=Extent.YIELDS)
             scope.end = _exit_context
@@ -122,7 +124,7 @@ class Instrumentation:
             scope.replaces_result = True
             yield scope
         if probe.model_after:
-            yield self._hook(probe.model_after, recorder.model_is, extent=Extent.RESULT)
+            yield self._hook(probe.model_after, self._model_is, extent=Extent.RESULT)
         if probe.result:
             yield self._hook(probe.result, recorder.step_produced, HAS_DRAFTS, Extent.RESULT)
         if probe.ends_step:
@@ -192,6 +194,12 @@ class Instrumentation:
         if not isinstance(rank.shares_collectives, bool | None):
             raise TypeError("shares_collectives must be True or False")
         self._recorder.rank_is(rank, self._source_name)
+
+    def _model_is(self, answer: Any) -> None:
+        self._recorder.model_is(**(answer if isinstance(answer, dict) else {"model": answer}))
+
+    def _graphs_begin(self, /, *args: Any, **kwargs: Any) -> bool | None:
+        return self._recorder.builds_graphs() or None
 
     def _work_begins(self, stream_of: Function | None, /, *args: Any, **kwargs: Any) -> tuple[Any] | None:
         if (stream := stream_of and stream_of(*args, **kwargs)) is False:

@@ -31,17 +31,25 @@ class LayerSpans:
         self._is_pinned = self._has_compiled = False
         self.set_recording(None)
 
-    def add_model(self, model: Any) -> None:
-        """Engines name their model, because they call its `forward` and its children would seem roots."""
-        if id(model) not in self._models:
+    @property
+    def would_recompile(self) -> bool:
+        return self._has_compiled and not self._is_pinned
+
+    def add_model(self, model: Any) -> bool:
+        """Engines name their model, because they call its `forward` and its children would seem roots.
+
+        Says whether it is a new one.
+        """
+        if is_new := id(model) not in self._models:
             self._models[id(model)] = model
             if self._named_for is not None:
                 self._fuse.call(self._name_children, model)
+        return is_new
 
     def set_recording(self, piece: Settings | None) -> None:
         """The settings of the piece that is being recorded, if any."""
         depth = piece.layers if piece else self._settings.layers * self._is_gated
-        if depth and self._has_compiled and not self._is_pinned:
+        if depth and self.would_recompile:
             advice = "--layers would recompile this program now: give it when the run starts"
             self._journal.warn("activity-skipped", advice)
             depth = 0

@@ -24,6 +24,14 @@ UNFORESEEN = "the input is damaged in a way that gpuprof does not know, or gpupr
 HELP_FLAGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 JSON_FLAG = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 ANY_PATH = click.Path(path_type=Path, readable=False)  # our own messages say more
+GRAPH_CAPTURES = click.option(
+    "--graph-capture",
+    "graph_captures",
+    metavar="FILE",
+    type=ANY_PATH,
+    multiple=True,
+    help="A trace of a graph's capture, to name the kernels that replay it. Repeatable.",
+)
 PATHS = click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=ANY_PATH)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from gpuprof_auto.outside.cli.common import Command, long_work, say
+from gpuprof_auto.outside.cli.common import GRAPH_CAPTURES, Command, long_work, say
 from gpuprof_auto.outside.words import counted
 
 
@@ -21,8 +21,16 @@ from gpuprof_auto.outside.words import counted
 @click.option(
     "--format", "form", type=click.Choice(["object", "array"], case_sensitive=False), default="object"
 )
-def convert(file: Path, output: Path | None, start: str | None, end: str | None, form: str) -> None:
-    """Turn an RPD file or an Nsight Systems SQLite export into a Perfetto trace.
+@GRAPH_CAPTURES
+def convert(
+    file: Path,
+    output: Path | None,
+    start: str | None,
+    end: str | None,
+    form: str,
+    graph_captures: tuple[Path, ...],
+) -> None:
+    """Turn an RPD or rocpd file, or an Nsight Systems SQLite export, into a Perfetto trace.
 
     \b
         gpuprof convert trace.rpd --start 40% --end 60%
@@ -32,7 +40,7 @@ def convert(file: Path, output: Path | None, start: str | None, end: str | None,
     with long_work():
         from gpuprof_auto.outside.writer.convert import convert
 
-        written = convert(file, output, start, end, form)
+        written = convert(file, output, start, end, form, graph_captures)
     for note in written.notes:
         say(note)
     say(f"wrote {written.path}: {counted(written.slices, 'slice')}; open it at https://ui.perfetto.dev")

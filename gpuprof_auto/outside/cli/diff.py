@@ -6,7 +6,16 @@ from pathlib import Path
 import click
 
 from gpuprof_auto.errors import InputError
-from gpuprof_auto.outside.cli.common import ANY_PATH, JSON_FLAG, Command, long_work, print_json, show, warn_of
+from gpuprof_auto.outside.cli.common import (
+    ANY_PATH,
+    GRAPH_CAPTURES,
+    JSON_FLAG,
+    Command,
+    long_work,
+    print_json,
+    show,
+    warn_of,
+)
 from gpuprof_auto.outside.cli.runs import name_newer_runs
 
 _MOST_ROWS = 10
@@ -19,7 +28,10 @@ _MOST_ROWS = 10
     "--fail-above", metavar="3%", help="Exit with 1 if a stage is slower by more than this and the noise."
 )
 @JSON_FLAG
-def diff(old: Path, new: Path, fail_above: str | None, as_json: bool) -> None:
+@GRAPH_CAPTURES
+def diff(
+    old: Path, new: Path, fail_above: str | None, as_json: bool, graph_captures: tuple[Path, ...]
+) -> None:
     """Say what changed between two runs, at the same stage, batch size and context.
 
     \b
@@ -33,8 +45,11 @@ def diff(old: Path, new: Path, fail_above: str | None, as_json: bool) -> None:
         from gpuprof_auto.outside.diff.compare import compare
         from gpuprof_auto.outside.diff.text import diff_text
         from gpuprof_auto.outside.evidence.sources import Sources
+        from gpuprof_auto.outside.graphs.library import GraphLibrary
 
-        result = compare(before := Sources([old]), after := Sources([new]))
+        graphs = GraphLibrary(graph_captures)
+        result = compare(before := Sources([old], graphs), after := Sources([new], graphs))
+        graphs.check_given()
     warn_of(before.problems + after.problems)
     if as_json:
         print_json(result)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from gpuprof_auto.outside.cli.common import ANY_PATH, PATHS, Command, long_work, say
+from gpuprof_auto.outside.cli.common import ANY_PATH, GRAPH_CAPTURES, PATHS, Command, long_work, say
 from gpuprof_auto.outside.cli.runs import name_newer_runs
 from gpuprof_auto.outside.words import counted
 
@@ -12,7 +12,8 @@ from gpuprof_auto.outside.words import counted
 @click.command(cls=Command)
 @PATHS
 @click.option("-o", "--output", required=True, type=ANY_PATH, help="Gzipped if it ends in .gz.")
-def merge(paths: tuple[Path, ...], output: Path) -> None:
+@GRAPH_CAPTURES
+def merge(paths: tuple[Path, ...], output: Path, graph_captures: tuple[Path, ...]) -> None:
     """Merge the traces of all ranks into one.
 
     \b
@@ -25,7 +26,7 @@ def merge(paths: tuple[Path, ...], output: Path) -> None:
     with long_work():
         from gpuprof_auto.outside.merge.merge import merge
 
-        merged = merge(paths, output)
+        merged = merge(paths, output, graph_captures)
     for note in merged.notes + merged.missing:
         say(note)
     contents = f"{counted(len(merged.ranks), 'rank')}, {counted(merged.slices, 'slice')}"

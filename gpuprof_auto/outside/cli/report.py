@@ -1,11 +1,13 @@
 """gpuprof report"""
 
+import re
 from pathlib import Path
 
 import click
 
 from gpuprof_auto.outside.cli.common import (
     ANY_PATH,
+    GRAPH_CAPTURES,
     JSON_FLAG,
     PATHS,
     Command,
@@ -21,30 +23,62 @@ from gpuprof_auto.outside.files import check_output
 _MOST_ROWS = 12
 
 
+def _parse_peak(text: str) -> float:
+    if not re.fullmatch(r"([1-9]\d{0,2}(,\d{3})+|\d{1,9})(\.\d+)?", text.strip()) or not float(
+        text.replace(",", "")
+    ):
+        raise click.BadParameter(f"expected a number above 0, such as 4800, not {text!r}")
+    return float(text.replace(",", ""))
+
+
 @click.command(cls=Command)
 @PATHS
 @JSON_FLAG
 @click.option("--html", metavar="FILE", type=ANY_PATH, help="Also write a page with charts.")
-def report(paths: tuple[Path, ...], as_json: bool, html: Path | None) -> None:
+@GRAPH_CAPTURES
+@click.option(
+    "--model", metavar="CONFIG", type=ANY_PATH, help="The model's config.json or folder, for a bare trace."
+)
+@click.option("--device", metavar="NAME", help="The GPU, such as H200, where the input does not say.")
+@click.option("--peak-gbps", metavar="N", type=_parse_peak, help="Its memory bandwidth, in GB/s.")
+@click.option(
+    "--peak-tflops", metavar="N", type=_parse_peak, help="Its dense TFLOP/s, in the model's precision."
+)
+def report(
+    paths: tuple[Path, ...],
+    as_json: bool,
+    html: Path | None,
+    graph_captures: tuple[Path, ...],
+    model: Path | None,
+    device: str | None,
+    peak_gbps: float | None,
+    peak_tflops: float | None,
+) -> None:
     """Say where the time went, by stage, and why steps stalled.
 
     \b
         gpuprof report gpuprof-runs/20261225-184410
         gpuprof report /tmp/sglang-traces --html report.html
+        gpuprof report decode.json.gz --graph-capture capture.json.gz --model Qwen3-8B/
 
-    A PATH is a run directory, a folder of traces, or a torch, RPD or Nsight file. It exits with 3 if there is
-    nothing to report on.
+    A PATH is a run directory, a folder of traces, or a torch, RPD, rocpd or Nsight file. It exits with 3 if
+    there is nothing to report on.
     """
     name_newer_runs(paths)
     with long_work():
         from gpuprof_auto.outside.evidence.sources import Sources
+        from gpuprof_auto.outside.graphs.library import GraphLibrary
+        from gpuprof_auto.outside.limits.config import read_config
         from gpuprof_auto.outside.report.build import build_report
+        from gpuprof_auto.outside.report.limits import Given
         from gpuprof_auto.outside.report.text import whole_text
 
-        sources = Sources(paths)
+        given = Given(read_config(model) if model else None, device, peak_gbps, peak_tflops)
+        sources = Sources(paths, GraphLibrary(graph_captures))
         if html:
-            check_output(html, sources.files)
-        result, series = build_report(sources)
+            check_output(html, [*sources.files, *graph_captures, *filter(None, [model])])
+        result, series = build_report(sources, given)
+        sources.graphs.check_given()
         if html:
             from gpuprof_auto.outside.report.page import write_page
 

@@ -19,6 +19,7 @@ from gpuprof_auto.settings.windows import STAGES
 SLOWER, FASTER, UNCHANGED, NOT_COMPARABLE = "slower", "faster", "unchanged", "not_enough_evidence"
 
 _MOST_PARTS = 20
+_MOST_UNNAMED = 0.1  # of the time in kernels
 _LEAST_PART = 0.002  # of the total
 
 _Activity = TypeVar("_Activity", bound=Activity)
@@ -42,6 +43,7 @@ class StageChange:
     noise: float
     spans: list[Part]
     kernels: list[Part]
+    operators: list[Part]  # their kernels' time
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Diff:
     stages: dict[str, StageChange]
     not_compared: list[str]
     whole_trace_kernels: list[Part]  # where no steps are marked
+    whole_trace_operators: list[Part]
     differences: list[Difference]
     schema: int = 1
 
@@ -77,19 +80,22 @@ def compare(old_sources: Sources, new_sources: Sources) -> Diff:
     for code, name in enumerate(STAGES) if all(timed) else ():
         sides = Side(timed[0], code), Side(timed[1], code)
         if (found := match(*sides)) and found.steps >= FEWEST_MATCHED:
-            stages[name] = _change(found, *timed, _kernels(old.stepped, new.stepped, code))
+            stages[name] = _change(found, *timed, *_kernels_and_operators(old.stepped, new.stepped, code))
         elif sides[0].steps or sides[1].steps:
             not_compared.append(f"{name}: {_why_not(found, sides[0].steps, sides[1].steps)}")
     if not all(timed):
         lacking = " and ".join(name for name, own in zip(("OLD", "NEW"), timed, strict=True) if not own)
         not_compared.append(f"no trace of {lacking} marks steps, and not both have a step log")
     verdicts = {stage.verdict for stage in stages.values()}
+    whole = None if old.stepped or new.stepped else _whole_traces(old.traces, new.traces)
+    kernels, operators = whole or ([], [])
     return Diff(
         verdict=next((v for v in (SLOWER, FASTER, UNCHANGED) if v in verdicts), NOT_COMPARABLE),
         source="step logs" if by_logs else "traces",
         stages=stages,
         not_compared=not_compared,
-        whole_trace_kernels=[] if old.stepped or new.stepped else _whole_traces(old.traces, new.traces),
+        whole_trace_kernels=kernels,
+        whole_trace_operators=operators,
         differences=compare_setups(old_sources, new_sources),
     )
 
@@ -100,7 +106,7 @@ def _of_leaders(activities: Iterable[_Activity]) -> list[_Activity]:
 
 
 def _change(
-    found: Match, old: Sequence[Activity], new: Sequence[Activity], kernels: list[Part]
+    found: Match, old: Sequence[Activity], new: Sequence[Activity], kernels: list[Part], operators: list[Part]
 ) -> StageChange:
     change = found.new_ns / max(found.old_ns, 1) - 1
     return StageChange(
@@ -112,24 +118,39 @@ def _change(
         noise=round(found.noise, 5),
         spans=_parts([a.spans for a in old], found.old_weights, [a.spans for a in new], found.new_weights),
         kernels=kernels,
+        operators=operators,
     )
 
 
-def _kernels(old: list[Traced], new: list[Traced], stage: int) -> list[Part]:
+def _kernels_and_operators(old: list[Traced], new: list[Traced], stage: int) -> tuple[list[Part], list[Part]]:
     if not old or not new or (found := match(Side(old, stage), Side(new, stage))) is None:
-        return []
-    return _parts([t.work for t in old], found.old_weights, [t.work for t in new], found.new_weights)
+        return [], []
+    return _work(old, found.old_weights, new, found.new_weights)
 
 
-def _whole_traces(old: list[Traced], new: list[Traced]) -> list[Part]:
-    def evenly(traces: list[Traced]) -> tuple[list[Breakdown], list[Column]]:
-        return [trace.work for trace in traces], [np.ones(len(trace.steps)) for trace in traces]
+def _whole_traces(old: list[Traced], new: list[Traced]) -> tuple[list[Part], list[Part]] | None:
+    old_weights, new_weights = ([1.0 * ~trace.lacks_kernels for trace in own] for own in (old, new))
+    has_both = all(any(weights.any() for weights in own) for own in (old_weights, new_weights))
+    return _work(old, old_weights, new, new_weights) if has_both else None
 
-    return _parts(*evenly(old), *evenly(new)) if old and new else []
+
+def _work(
+    old: list[Traced], old_weights: list[Column], new: list[Traced], new_weights: list[Column]
+) -> tuple[list[Part], list[Part]]:
+    """Operators are compared only where both sides name theirs alike, or all would seem to have changed."""
+    before, after = ([t.named.launched.by(lambda one: one.operator) for t in own] for own in (old, new))
+    operators = _parts(before, old_weights, after, new_weights)
+    unnamed = (
+        mean_per_step(list(zip(own, weights, strict=True)))
+        for own, weights in ((before, old_weights), (after, new_weights))
+    )
+    is_named = all(own.get("", 0) <= _MOST_UNNAMED * sum(own.values()) for own in unnamed)
+    kernels = _parts([t.work for t in old], old_weights, [t.work for t in new], new_weights)
+    return kernels, [part for part in operators if part.name and is_named]
 
 
 def _parts(
-    old: list[Breakdown], old_weights: list[Column], new: list[Breakdown], new_weights: list[Column]
+    old: list[Breakdown[str]], old_weights: list[Column], new: list[Breakdown[str]], new_weights: list[Column]
 ) -> list[Part]:
     """The largest change first."""
     before = mean_per_step(list(zip(old, old_weights, strict=True)))

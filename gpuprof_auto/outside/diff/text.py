@@ -15,7 +15,11 @@ def diff_text(diff: Diff) -> Iterator[str | Table]:
     for name, stage in diff.stages.items():
         if stage.verdict != UNCHANGED:
             yield _table(f"Host time in {one_step_of(name)}, ms", "span", stage.spans)
+            yield _table(f"GPU time by operator in {one_step_of(name)}, ms", "operator", stage.operators)
             yield _table(f"Kernels or operators in {one_step_of(name)}, ms", "name", stage.kernels)
+    yield _table(
+        "GPU time by operator in a whole trace, at unknown load, ms", "operator", diff.whole_trace_operators
+    )
     yield _table(
         "Kernels or operators in a whole trace, at unknown load, ms", "name", diff.whole_trace_kernels
     )

@@ -7,6 +7,7 @@ from gpuprof_auto.outside.evidence.intervals import Cover
 from gpuprof_auto.outside.evidence.kernels import Collectives, Kernels
 from gpuprof_auto.outside.evidence.losses import Losses
 from gpuprof_auto.outside.evidence.members import Member
+from gpuprof_auto.outside.evidence.named_work import NamedWork
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.steps import Breakdown, Steps
 from gpuprof_auto.outside.traces.columns import Column
@@ -21,7 +22,7 @@ class StackSample(NamedTuple):
 class Activity:
     member: Member
     steps: Steps
-    spans: Breakdown
+    spans: Breakdown[str]
     roles: Roles
     has_spans: Column  # by step: a log's ring of spans comes round sooner than that of steps
     zero_unix_ns: int | None  # when its clock read 0, if that is known
@@ -56,11 +57,15 @@ class GpuTime:
 class Traced(Activity):
     capture: str  # the same for the files that the ranks wrote together, where their names tell
     has_steps: bool  # if not, `steps` has one row for each piece of the trace
-    work: Breakdown  # kernels or, without a GPU, operators
+    work: Breakdown[str]  # kernels or, without a GPU, operators
+    named: NamedWork  # the same, with more than their names
     gpu: GpuTime | None
-    idle: Breakdown  # the GPU's idle time, by what the host was doing
-    layers: Breakdown  # by kind of layer: GPU time or, without a GPU, host time
+    idle: Breakdown[str]  # the GPU's idle time, by the span that the host was in
+    idle_by_operator: Breakdown[str]  # or by Python frame or span, where it was in none
+    layers: Breakdown[str]  # without a GPU: the host's time by kind of layer
+    pairs: Column  # by step: of a query and a key, which attention multiplies; UNKNOWN unless its label tells
+    device: str | None
     kernels: Kernels
     collectives: Collectives  # those known by name
     losses: Losses
-    lacks_kernels: Column  # by step; `work`, `gpu`, `idle` and `layers` are wrong for such a step
+    lacks_kernels: Column  # by step; all that is said of its GPU is too low, and its idle time too high

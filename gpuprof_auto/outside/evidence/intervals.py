@@ -31,6 +31,14 @@ class Cover:
     def within(self, start_ns: Column, end_ns: Column) -> Column:
         return np.asarray(self.until(end_ns) - self.until(start_ns))
 
+    def gaps_in(self, start_ns: Column, end_ns: Column) -> tuple[Column, Column, Column]:
+        """What it leaves of some disjoint intervals in order: starts, ends, and the interval of each."""
+        edges_ns = np.unique(np.r_[start_ns, end_ns, self.start_ns, self.end_ns])
+        first_ns, last_ns = edges_ns[:-1], edges_ns[1:]
+        owner = np.searchsorted(start_ns, first_ns, "right") - 1
+        is_gap = (owner >= 0) & (last_ns <= end_ns[owner]) & (self.within(first_ns, last_ns) == 0)
+        return first_ns[is_gap], last_ns[is_gap], owner[is_gap]
+
 
 class Nesting:
     """Which interval lies directly inside which, on each thread."""
@@ -39,6 +47,7 @@ class Nesting:
         end_ns = np.maximum(end_ns, start_ns + 1)
         self.parent = np.full(len(start_ns), NOT_FOUND)
         order = np.lexsort((-end_ns, start_ns))
+        self._start_ns, self._end_ns, self._thread, self._order = start_ns, end_ns, thread, order
         for _, rows in groups(np.unique(thread, return_inverse=True)[1][order], order):
             places = np.arange(len(rows))
             depth = places - np.searchsorted(np.sort(end_ns[rows]), start_ns[rows], "right")
@@ -49,6 +58,26 @@ class Nesting:
                 above = level
         is_inside = (start_ns[self.parent] <= start_ns) & (end_ns <= end_ns[self.parent])
         self.parent[~is_inside] = NOT_FOUND  # those of coroutines may merely overlap
+
+    def innermost(self, time_ns: Column, thread: Column) -> Column:
+        """The interval that holds each moment on its thread, or NOT_FOUND."""
+        found = np.full(len(time_ns), NOT_FOUND)
+        for one in np.intersect1d(thread, self._thread).tolist():
+            rows, asked = self._order[self._thread[self._order] == one], np.flatnonzero(thread == one)
+            latest = np.searchsorted(self._start_ns[rows], time_ns[asked], "right") - 1
+            found[asked] = np.r_[rows, NOT_FOUND][latest]
+        asked = np.flatnonzero(found != NOT_FOUND)
+        while len(asked := asked[self._end_ns[found[asked]] <= time_ns[asked]]):
+            found[asked] = self.parent[found[asked]]
+            asked = asked[found[asked] != NOT_FOUND]
+        return found
+
+    def outermost(self, rows: Column) -> Column:
+        """The interval that holds each and lies in no other. NOT_FOUND stays."""
+        parent = np.r_[self.parent, NOT_FOUND]
+        while (parent[rows] != NOT_FOUND).any():
+            rows = np.where(parent[rows] == NOT_FOUND, rows, parent[rows])
+        return rows
 
     def own(self, amount: Column) -> Column:
         """Each interval's amount, less its children's."""

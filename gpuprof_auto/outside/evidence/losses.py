@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuprof_auto.outside.evidence.intervals import Cover
-from gpuprof_auto.outside.evidence.labels import Labelled, find_steps
+from gpuprof_auto.outside.evidence.labels import Labelled, steps_of
 from gpuprof_auto.outside.evidence.processes import Process, split_by_process
 from gpuprof_auto.outside.evidence.steps import OTHER
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column, look_up
 from gpuprof_auto.outside.traces.model import (
-    ANNOTATION,
     DRIVER,
     NO_LINK,
     RUNTIME,
@@ -23,6 +22,8 @@ from gpuprof_auto.outside.traces.model import (
 
 _LAUNCH = re.compile(r"Launch\w*Kernel|GraphLaunch")
 _LEAST_KEPT = 0.9  # of the fullest replay of its kind; variants of one graph differ a little
+_FEW_LAUNCHES = 0.01
+_LEAST_OF_USUAL = 0.25  # a step's kernels; an eager step may have twice those of a graph
 _MOST_EMPTY = 0.25  # of a replay's time; real ones have under 0.03
 _LONGEST_PAUSE_NS = 10_000  # between two kernels of a replay, on average
 _LATEST_START_NS = 100_000  # of a kernel, after its launch, on a free GPU
@@ -52,18 +53,40 @@ def find_losses(trace: Trace, process: Process, steps: Labelled | None) -> Losse
     if _count_unlinked(process, work) >= is_short.sum():  # it is the links that were lost
         is_short[:] = False
     is_unfinished = is_short & _may_outlast(trace, calls, work, kernels)
-    is_lost = is_short & ~is_unfinished
+    is_doubtful = np.isin(calls.link, trace.doubtful_links)  # counted among the trace's repairs
+    is_lost = is_short & ~is_unfinished & ~is_doubtful
     return Losses(len(calls), calls[is_lost], int((is_lost & is_replay).sum()), calls[is_unfinished])
+
+
+def steps_that_lack_kernels(
+    trace: Trace, process: Process, losses: Losses, steps: Labelled, are_marked: bool, step_of_work: Column
+) -> Column:
+    """A piece that marks no steps is not given up for a few launches."""
+
+    def count_by_step(launch_ns: Column) -> Column:
+        return np.bincount(
+            np.searchsorted(steps.start_ns, launch_ns, "right"), minlength=len(steps.stage) + 1
+        )[1:]
+
+    calls = trace.events[trace.slices_of(RUNTIME, DRIVER) & process.on_host]
+    doubtful_ns = calls.start_ns[np.isin(calls.link, trace.doubtful_links) & (calls.link != NO_LINK)]
+    lacks = count_by_step(np.r_[losses.lost.start_ns, losses.unfinished.start_ns, doubtful_ns]) > 0
+    if not are_marked:
+        is_little = len(losses.lost) + len(doubtful_ns) <= _FEW_LAUNCHES * losses.launches
+        return lacks & (bool(losses.lost_replays) or not is_little)
+    if not len(step_of_work):
+        return lacks
+    # A tracer whose buffer is full loses the launches too.
+    kernels = np.bincount(step_of_work + 1, minlength=len(steps.stage) + 1)[1:]
+    for stage in set(steps.stage.tolist()) - {OTHER}:
+        alike = steps.stage == stage
+        lacks |= alike & (kernels < _LEAST_OF_USUAL * np.quantile(kernels[alike], 0.75, method="higher"))
+    return np.asarray(lacks | ((kernels == 0) & (steps.batch_size != 0)))
 
 
 def check_launches(trace: Trace) -> list[Losses]:
     """For each process."""
-
-    def steps_of(process: Process) -> Labelled | None:
-        annotations = trace.events[trace.slices_of(ANNOTATION) & process.on_host]
-        return find_steps(annotations, trace.names.all, OTHER)
-
-    return [find_losses(trace, process, steps_of(process)) for process in split_by_process(trace)]
+    return [find_losses(trace, process, steps_of(trace, process)) for process in split_by_process(trace)]
 
 
 def describe_losses(losses: Sequence[Losses]) -> str | None:

@@ -1,9 +1,12 @@
 """Who is who, among the runs and traces that were given."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gpuprof_auto.rundir.names import Rank
+
+_UNNAMED_JOB = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -15,9 +18,12 @@ class Member:
     host: str | None
     place: Path
     is_of_first_job: bool = True  # among those of its role
+    is_named: bool = True  # if not, its number is only its trace's place in order
 
     @property
     def name(self) -> str:
+        if not self.is_named:
+            return f"rank {self.rank.number} ({self.place})"
         role, axes = self.rank.role, replace(self.rank, role=None).label
         return (
             f"{role} " * bool(role)
@@ -33,7 +39,7 @@ class Member:
     @property
     def replica(self) -> tuple[int, int]:
         """The same for ranks that run the same batches."""
-        return self.job, self.rank.dp or 0
+        return self.job, (self.rank.dp or 0) if self.is_named else self.rank.number
 
 
 class Leaders:
@@ -64,10 +70,11 @@ class Roster:
         self._jobs: list[_Job] = []
         self._job_of: dict[tuple[Path, str | None], int] = {}
         self._members: dict[tuple[Path, str], Member] = {}
+        self._unnamed: dict[Hashable, Member] = {}
 
     @property
     def members(self) -> list[Member]:
-        return sorted(self._members.values(), key=lambda member: member.order)
+        return sorted([*self._members.values(), *self._unnamed.values()], key=lambda member: member.order)
 
     def member(self, place: Path, rank: Rank, host: str | None) -> Member:
         if (place, rank.label) not in self._members:
@@ -79,6 +86,12 @@ class Roster:
             is_first = all(earlier.role != rank.role for earlier in self._jobs[:index])
             self._members[place, rank.label] = Member(index, rank, host, place, is_first)
         return self._members[place, rank.label]
+
+    def unnamed(self, process: Hashable, file: Path, host: str | None) -> Member:
+        """Traces that do not tell their rank may be of one job, so they are compared as if they were."""
+        number = len(self._unnamed)
+        member = Member(_UNNAMED_JOB, Rank(number, tp=number), host, file, is_named=False)
+        return self._unnamed.setdefault(process, member)
 
     def _find_job(self, place: Path, rank: Rank) -> int:
         if (place, rank.role) not in self._job_of:

@@ -1,15 +1,17 @@
 """Splitting a trace by process. An RPD or Nsight file holds all the ranks of its host."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.labels import is_step_label
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Codes, Column, groups, rows_where
 from gpuprof_auto.outside.traces.launches import find_launches
 from gpuprof_auto.outside.traces.model import ANNOTATION, GPU_WORK, Trace
 from gpuprof_auto.outside.traces.tracks import Id
+
+_STEP = re.compile(r"step\[|execute_\w*(context|new)_|ProfilerStep#")
 
 
 class Process(NamedTuple):
@@ -27,8 +29,11 @@ def split_by_process(trace: Trace) -> Iterator[Process]:
     pids = Codes[Id]()
     process = np.array([pids[track.pid] for track in trace.tracks.all], np.int32)[trace.events.track]
     owner = np.where(call == NOT_FOUND, NOT_FOUND, process[call])
-    stepping = process[trace.slices_of(ANNOTATION) & trace.named(is_step_label)]
+    stepping = process[trace.slices_named(_STEP.match, ANNOTATION)]
     workers = np.union1d(owner[owner != NOT_FOUND], stepping).tolist()
+    if not workers:  # only the GPUs were traced, so each stands for its process
+        owner = process[work]
+        workers = np.unique(owner).tolist()
     if len(workers) < 2:
         yield Process(None, np.ones(len(process), bool), work, call)
         return

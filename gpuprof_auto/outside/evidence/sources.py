@@ -1,31 +1,43 @@
 """The step logs and traces that PATH arguments stand for. They are read one at a time, to bound memory."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside import progress
 from gpuprof_auto.outside.evidence.activity import Logged, Traced
 from gpuprof_auto.outside.evidence.intervals import Cover
+from gpuprof_auto.outside.evidence.labels import steps_of
 from gpuprof_auto.outside.evidence.logged import read_logged
 from gpuprof_auto.outside.evidence.losses import describe_losses
 from gpuprof_auto.outside.evidence.members import Member, Roster
 from gpuprof_auto.outside.evidence.processes import Process, split_by_process
-from gpuprof_auto.outside.evidence.traced import read_traced
+from gpuprof_auto.outside.evidence.traced import Known, read_traced
 from gpuprof_auto.outside.files import noting_failure
 from gpuprof_auto.outside.finish.damage import find_damage
 from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
 from gpuprof_auto.outside.finish.manifest import Manifest, read_manifest
+from gpuprof_auto.outside.graphs.library import GraphLibrary
+from gpuprof_auto.outside.readers.archives import file_on_disk
 from gpuprof_auto.outside.readers.discovery import find_traces, traces_in
 from gpuprof_auto.outside.readers.formats import read_trace
 from gpuprof_auto.outside.steps.reader import StepLog, read_step_log
+from gpuprof_auto.outside.traces.collectives import find_collectives
+from gpuprof_auto.outside.traces.columns import NOT_FOUND
 from gpuprof_auto.outside.traces.model import GPU_WORK, KERNEL, Trace
-from gpuprof_auto.outside.traces.origin import Origin
+from gpuprof_auto.outside.traces.origin import Origin, axes_in, label_of_process
+from gpuprof_auto.outside.words import as_ms, counted
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.names import Rank
-from gpuprof_auto.rundir.records import LayersNamed, ProcessStarted, WorkerReady
+from gpuprof_auto.rundir.records import LayersNamed, ModelFound, ProcessStarted, WorkerReady
+
+_TIME_IN_NAME = re.compile(r"\.\d{9,}\b")
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,13 @@ class Run:
 
 
 @dataclass(frozen=True)
+class OperatorTotal:
+    name: str
+    kernels: int
+    gpu_ms: float
+
+
+@dataclass(frozen=True)
 class TraceFile:
     file: str
     kernels: int
@@ -50,12 +69,17 @@ class TraceFile:
     collectives: int
     repairs: list[str]
     lost_launches: int  # whose kernels are missing, all or some
+    layers: int | None
+    graph_kernels: int
+    named_graph_kernels: int
+    operators: list[OperatorTotal]  # the longest first
 
 
 class Sources:
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], graphs: GraphLibrary | None = None) -> None:
         self.problems: list[str] = []  # with parts of a run; the rest of it is still read
-        self._roster = Roster()
+        self.unread: list[Path] = []  # traces outside any run
+        self.graphs, self._roster = graphs or GraphLibrary(), Roster()
         paths = list({path.resolve(): path for given in paths for path in _runs_or_itself(given)}.values())
         self.runs = [self._read_run(RunDirectory(path)) for path in paths if _is_run(path)]
         self._files: dict[Path, Run | None] = {
@@ -73,7 +97,17 @@ class Sources:
     @property
     def files(self) -> list[Path]:
         manifests = (run.directory.manifest for run in self.runs)
-        return [*self._files, *filter(Path.exists, manifests)]
+        return [*map(file_on_disk, self._files), *filter(Path.exists, manifests)]
+
+    @property
+    def models(self) -> dict[Member, ModelFound]:
+        """Each worker's largest, since it may also have one that drafts."""
+        found = {member: log.every(ModelFound) for run in self.runs for member, log in run.workers}
+        return {
+            member: max(own, key=lambda m: m.layer_bytes + m.expert_bytes)
+            for member, own in found.items()
+            if own
+        }
 
     def logs(self) -> Iterator[Logged]:
         workers = [worker for run in self.runs for worker in run.workers]
@@ -89,13 +123,24 @@ class Sources:
         return None
 
     def traces(self) -> Iterator[tuple[TraceFile, list[Traced]]]:
+        """A file that cannot be read is left out, unless there is nothing else. So is a front end's."""
+        front_ends, errors, has_ranks = [], [], False
         for file, run in self._files.items():
             try:
-                yield self._read_file(file, run)
+                described, traced, is_front_end = self._read_file(file, run)
             except InputError as error:
-                if run is None:
-                    raise
-                self.problems.append(str(error))
+                errors.append(error)
+                self.unread += [] if run else [file]
+                continue
+            if is_front_end:
+                front_ends.append((described, traced))
+            else:
+                has_ranks = True
+                yield described, traced
+        if errors and not (has_ranks or front_ends or self.runs):
+            raise errors[0]
+        self.problems += [f"left out {error}" for error in errors] + self.graphs.problems
+        yield from ((described, [] if has_ranks else traced) for described, traced in front_ends)
 
     def _read_run(self, directory: RunDirectory) -> Run:
         run = Run(directory, read_manifest(directory), [], [])
@@ -109,21 +154,38 @@ class Sources:
                 run.others.append(process)
         return run
 
-    def _read_file(self, file: Path, run: Run | None) -> tuple[TraceFile, list[Traced]]:
+    def _read_file(self, file: Path, run: Run | None) -> tuple[TraceFile, list[Traced], bool]:
         trace = read_trace(file)
         origin, processes = Origin.from_name(file).with_header(trace.header), list(split_by_process(trace))
         capture = next((c for c in run.manifest.captures if c.file == file.name), None) if run else None
         numbers = [step.number for step in capture.steps] if capture else []
-        layer_heads = run.layer_heads if run else set()
+        known = Known(file, origin.capture, numbers, run.layer_heads if run else set(), self.graphs)
+        is_front_end = run is None and _is_front_end(trace, origin, processes[0])
         traced = []
         for index, process in enumerate(processes):
-            member = _worker_of(
-                run, trace, process, capture.rank if capture else None
-            ) or self._roster.member(*_place_and_rank(origin, index, len(processes)), origin.host)
-            traced.append(read_traced(trace, process, member, origin.capture, numbers, layer_heads))
-        if lost := describe_losses([one.losses for one in traced]):
-            self.problems.append(f"{file}: {lost}; the GPU was busier than it shows")
-        return _describe_file(file, trace, traced), traced
+            if is_front_end:
+                member = Member(NOT_FOUND, Rank(), origin.host, file, is_named=False)
+            else:
+                member = _worker_of(run, trace, process, capture.rank if capture else None) or self._member(
+                    trace, origin, processes, index
+                )
+            traced.append(read_traced(trace, process, member, known))
+        self.problems += [f"{file}: {doubt}" for doubt in _doubts(traced)]
+        return _describe_file(file, trace, traced), traced, is_front_end
+
+    def _member(self, trace: Trace, origin: Origin, processes: list[Process], index: int) -> Member:
+        if (pid := processes[index].pid) is not None:
+            axes = axes_in(label := label_of_process(trace.tracks, pid))
+            world_size = max(len(processes), (origin.world_size or 0) if label else 0)
+            rank = _rank_of(axes, axes["TP"] if list(axes) == ["TP"] else index, world_size)
+            return self._roster.member(origin.path, rank, origin.host)
+        if origin.is_rank:
+            number = origin.axes.get("TP", 0) if origin.number is None else origin.number
+            rank = _rank_of(origin.axes, number, origin.world_size or 1)
+            return self._roster.member(origin.path.parent, rank, origin.host)
+        # torch names the traces of one process alike, but for the time.
+        process = origin.path.parent, _TIME_IN_NAME.sub("", origin.path.name), origin.host
+        return self._roster.unnamed(process, origin.path, origin.host)
 
 
 def _is_run(path: Path) -> bool:
@@ -150,12 +212,24 @@ def _worker_of(run: Run | None, trace: Trace, process: Process, rank: int | None
     return None
 
 
-def _place_and_rank(origin: Origin, index: int, processes: int) -> tuple[Path, Rank]:
-    if processes > 1 or not origin.is_rank:
-        return origin.path, Rank(index, processes, tp=index)
-    number = origin.axes.get("TP", 0) if origin.number is None else origin.number
-    dp, pp, ep = (origin.axes.get(axis) for axis in ("DP", "PP", "EP"))
-    return origin.path.parent, Rank(number, origin.world_size or 1, origin.axes.get("TP", number), dp, pp, ep)
+def _rank_of(axes: dict[str, int], number: int, world_size: int) -> Rank:
+    return Rank(number, world_size, axes.get("TP", number), axes.get("DP"), axes.get("PP"), axes.get("EP"))
+
+
+def _is_front_end(trace: Trace, origin: Origin, process: Process) -> bool:
+    """Or of any other process that shows no sign of being a rank."""
+    if origin.is_front_end or len(process.work) or origin.is_rank:
+        return origin.is_front_end
+    return steps_of(trace, process) is None and not find_collectives(trace).any()
+
+
+def _doubts(traced: list[Traced]) -> Iterator[str]:
+    if lost := describe_losses([one.losses for one in traced]):
+        yield f"{lost}; the GPU was busier than it shows"
+    stepped = [one.lacks_kernels for one in traced if one.has_steps]
+    if lacking := sum(int(own.sum()) for own in stepped):
+        steps = counted(sum(map(len, stepped)), "step")
+        yield f"in {lacking:,} of its {steps} kernels are missing or have bad times, so no verdict uses those"
 
 
 def _describe_file(file: Path, trace: Trace, traced: list[Traced]) -> TraceFile:
@@ -169,4 +243,17 @@ def _describe_file(file: Path, trace: Trace, traced: list[Traced]) -> TraceFile:
         collectives=sum(len(process.collectives.name) for process in traced),
         repairs=trace.describe_repairs(),
         lost_launches=sum(len(process.losses.lost) for process in traced),
+        layers=next((process.named.layers for process in traced if process.named.layers), None),
+        graph_kernels=sum(process.named.replayed_kernels for process in traced),
+        named_graph_kernels=sum(process.named.named_graph_kernels for process in traced),
+        operators=_operator_totals(traced),
     )
+
+
+def _operator_totals(traced: list[Traced]) -> list[OperatorTotal]:
+    ns, kernels = Counter[str](), Counter[str]()
+    for process in traced:
+        by_operator, every = process.named.launched.by(lambda one: one.operator), np.ones(len(process.steps))
+        ns.update(by_operator.totals(every))
+        kernels.update(by_operator.counts(every))
+    return [OperatorTotal(name, int(kernels[name]), as_ms(total)) for name, total in ns.most_common() if name]

@@ -42,7 +42,7 @@ class SpansOfSteps:
         self._nesting = Nesting(*self._all[1:])
         self._step = self._owners()
 
-    def share_out(self, measure: Measure = lambda start_ns, end_ns: end_ns - start_ns) -> Breakdown:
+    def share_out(self, measure: Measure = lambda start_ns, end_ns: end_ns - start_ns) -> Breakdown[str]:
         """Each span gets what lies in it and in none of its children."""
         name, start_ns, end_ns, _ = self._all
         steps, own = self._steps, self._nesting.own(measure(start_ns, end_ns))

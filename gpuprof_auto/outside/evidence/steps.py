@@ -1,8 +1,9 @@
 """A rank's steps as columns, and time that is shared out among them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, fields
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from gpuprof_auto.settings.windows import STAGES
 
 UNKNOWN = -1
 PREFILL, DECODE, MIXED, OTHER = map(STAGES.index, ("prefill", "decode", "mixed", "other"))
+
+_Name = TypeVar("_Name", bound=Hashable)
+_Other = TypeVar("_Other", bound=Hashable)
 
 _SIZE_RATIO, _CONTEXT_RATIO = 1.04, 1.1  # between the ends of a bucket
 _LAUNCH_BOUND_TAIL = 0.05  # of the GPU's time; the last kernels always outlast their launch
@@ -53,9 +57,13 @@ class Steps:
         device_end_ns: Column | None = None,
         launched_ns: Column | None = None,
         reports_idleness: bool = False,
+        ready_ns: Column | int = 0,
         **columns: Column,
     ) -> "Steps":
-        """Works the timeline out. Where the first two are absent or 0, it follows from the other times."""
+        """Works the timeline out. Where the first two are absent or 0, it follows from the other times.
+
+        Until `ready_ns`, a step is held up by the start of a profiler.
+        """
         start_ns, end_ns, device_ns = columns["start_ns"], columns["end_ns"], columns["device_ns"]
         is_on_device, unknown = device_ns >= 0, np.full(len(start_ns), UNKNOWN, np.int32)
         device_end_ns = _device_ends(start_ns, end_ns, device_ns, device_end_ns)
@@ -64,6 +72,7 @@ class Steps:
         # After a step that was not timed on the GPU, only this one's own start there is known.
         free_ns = np.where(np.roll(is_on_device, 1) | ~is_on_device, free_ns, device_end_ns - device_ns)
         began_ns = np.where(is_on_device, free_ns.clip(start_ns, done_ns), start_ns)
+        began_ns = np.where(ready_ns, np.clip(ready_ns, began_ns, done_ns), began_ns)
         launched_ns = end_ns if launched_ns is None else np.where(launched_ns > 0, launched_ns, end_ns)
         return cls(
             **{"produced": unknown, "drafted": unknown} | columns,
@@ -147,46 +156,51 @@ def gaps_between(start_ns: Column, end_ns: Column, follows_idle: Column) -> Colu
 
 
 @dataclass(frozen=True)
-class Breakdown:
+class Breakdown(Generic[_Name]):
     """Rows of time, each with a step and a name: a span's own time, or a kernel's."""
 
-    names: list[str]
+    names: list[_Name]
     name: Column
     step: Column
     ns: Column
 
     @classmethod
-    def of(cls, names: Sequence[str], name: Column, step: Column, ns: Column) -> "Breakdown":
+    def of(cls, names: Sequence[_Name], name: Column, step: Column, ns: Column) -> "Breakdown[_Name]":
         """Drops the rows of no step, and the names of no row."""
         has_step = step >= 0
         used, name = np.unique(name[has_step], return_inverse=True)
-        distinct = Codes[str]()
+        distinct = Codes[_Name]()
         codes = np.array([distinct[names[code]] for code in used], np.int32)
         return cls(distinct.all, codes[name], step[has_step].astype(np.int32), ns[has_step])
 
-    def totals(self, weights: Column) -> dict[str, float]:
+    def by(self, key: Callable[[_Name], _Other]) -> "Breakdown[_Other]":
+        distinct = Codes[_Other]()
+        codes = np.array([distinct[key(name)] for name in self.names], np.int32)
+        return Breakdown(distinct.all, codes[self.name], self.step, self.ns)
+
+    def totals(self, weights: Column) -> dict[_Name, float]:
         """By name, with a weight for each step."""
         return self._by_name(self.ns * weights[self.step])
 
-    def counts(self, weights: Column) -> dict[str, float]:
+    def counts(self, weights: Column) -> dict[_Name, float]:
         return self._by_name(weights[self.step])
 
-    def by_step(self, steps: int, names: Sequence[str]) -> Column:
+    def by_step(self, steps: int, names: Sequence[_Name]) -> Column:
         rows = np.array([name in names for name in self.names], bool)[self.name]
         return np.bincount(self.step[rows], self.ns[rows], steps)
 
-    def _by_name(self, amounts: Column) -> dict[str, float]:
+    def _by_name(self, amounts: Column) -> dict[_Name, float]:
         sums = np.bincount(self.name, amounts, len(self.names)).tolist()
         return {name: total for name, total in zip(self.names, sums, strict=True) if total}
 
 
 def mean_per_step(
-    parts: Sequence[tuple[Breakdown, Column]],
-    measure: Callable[[Breakdown, Column], dict[str, float]] = Breakdown.totals,
-) -> dict[str, float]:
+    parts: Sequence[tuple[Breakdown[_Name], Column]],
+    measure: Callable[[Breakdown[_Name], Column], dict[_Name, float]] = Breakdown.totals,
+) -> dict[_Name, float]:
     """By name, the largest first. Each breakdown comes with a weight for each of its steps."""
     weight = sum(float(weights.sum()) for _, weights in parts)
-    sums: defaultdict[str, float] = defaultdict(float)
+    sums: defaultdict[_Name, float] = defaultdict(float)
     for breakdown, weights in parts:
         for name, amount in measure(breakdown, weights.astype(float)).items():
             sums[name] += amount / weight

@@ -2,27 +2,34 @@
 
 import re
 from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import GpuTime, Traced
+from gpuprof_auto.outside.evidence.callers import find_operators
+from gpuprof_auto.outside.evidence.idle import end_of_earlier_work_ns, is_frame_of_program, share_out_idle
 from gpuprof_auto.outside.evidence.intervals import Cover, Nesting
 from gpuprof_auto.outside.evidence.kernels import Kernels
-from gpuprof_auto.outside.evidence.kinds import kind_of_layer
+from gpuprof_auto.outside.evidence.kinds import kind_of_layer, kind_of_work
 from gpuprof_auto.outside.evidence.labels import Labelled, find_steps, is_step_label, stage_of_capture
-from gpuprof_auto.outside.evidence.losses import find_losses
+from gpuprof_auto.outside.evidence.losses import find_losses, steps_that_lack_kernels
 from gpuprof_auto.outside.evidence.members import Member
+from gpuprof_auto.outside.evidence.named_work import Launched, NamedWork, name_work
 from gpuprof_auto.outside.evidence.processes import Process
 from gpuprof_auto.outside.evidence.roles import Roles
-from gpuprof_auto.outside.evidence.spans import Intervals, SpansOfSteps
-from gpuprof_auto.outside.evidence.steps import PREFILL, UNKNOWN, Breakdown, Steps, gaps_between
+from gpuprof_auto.outside.evidence.spans import BETWEEN_STEPS, IN_STEP, Intervals, SpansOfSteps
+from gpuprof_auto.outside.evidence.steps import OTHER, PREFILL, UNKNOWN, Breakdown, Steps, gaps_between
 from gpuprof_auto.outside.evidence.streams import blocking_calls, without_early_starts
+from gpuprof_auto.outside.graphs.library import GraphLibrary
 from gpuprof_auto.outside.traces.collectives import find_collectives, is_collective
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column, map_rows
 from gpuprof_auto.outside.traces.model import (
     ANNOTATION,
     DRIVER,
     OPERATOR,
+    PYTHON_FRAME,
     RUNTIME,
     Events,
     Trace,
@@ -30,27 +37,34 @@ from gpuprof_auto.outside.traces.model import (
 )
 
 _PIECE = "Trace"  # the category of the slice that torch draws over all that it recorded
-_FEW_LAUNCHES = 0.01
 _YEAR_2001_NS = 10**18  # an earlier time counts from boot
 _SERIAL_NUMBERS = re.compile(r", (seq|op_id|sizes) = .*")  # that torch's emit_nvtx adds to each name
+_LEAST_IDLE_FOR_FRAMES = 0.02  # there are far more of them than of anything else
 
 
-def read_traced(
-    trace: Trace,
-    process: Process,
-    member: Member,
-    capture: str,
-    numbers: list[int],
-    layer_heads: set[str],
-) -> Traced:
-    """`numbers` are those of its steps, if known. `layer_heads` are what the paths of layers begin with."""
-    return _Reader(trace, process, capture).read(member, numbers, layer_heads)
+class Known(NamedTuple):
+    """What is known of a trace from elsewhere."""
+
+    file: Path
+    capture: str
+    step_numbers: list[int]
+    layer_heads: set[str]  # what the paths of layers begin with
+    graphs: GraphLibrary
+
+
+def read_traced(trace: Trace, process: Process, member: Member, known: Known) -> Traced:
+    return _Reader(trace, process, known).read(member)
 
 
 class _Reader:
-    def __init__(self, trace: Trace, process: Process, capture: str) -> None:
-        self._trace, self._process, self._capture, self._names = trace, process, capture, trace.names.all
-        self._annotations = self._on_host(ANNOTATION)
+    def __init__(self, trace: Trace, process: Process, known: Known) -> None:
+        self._trace, self._process, self._known, self._names = trace, process, known, trace.names.all
+        annotations = self._on_host(ANNOTATION)
+        is_layer = self._is_named(annotations, lambda name: name.partition(".")[0] in known.layer_heads)
+        is_span = self._is_named(
+            annotations, lambda name: not is_step_label(name) and not is_collective(name)
+        )
+        self._layer_spans, self._own_spans = annotations[is_layer], annotations[is_span & ~is_layer]
         calls = self._on_host(RUNTIME, DRIVER)
         self._replays = calls[self._is_named(calls, replays_graph)]
         self._syncs = trace.events[blocking_calls(trace, process)]
@@ -58,71 +72,82 @@ class _Reader:
         self._launch_ns = np.where(
             process.call == NOT_FOUND, self._work.start_ns, trace.events.start_ns[process.call]
         )
-        is_collective = find_collectives(trace)
-        self._communicates = is_collective[process.work]
-        is_on_host = is_collective & process.on_host & trace.slices_of(ANNOTATION, OPERATOR)
+        self._is_collective = find_collectives(trace)
+        self._communicates = self._is_collective[process.work]
+        is_on_host = self._is_collective & process.on_host & trace.slices_of(ANNOTATION, OPERATOR)
         self._host_collectives = trace.events[is_on_host]
-        first_ns, last_ns = trace.time_range_ns()
-        pieces = trace.events[trace.slices_of(_PIECE)]
-        self._piece_start_ns = np.r_[first_ns, np.unique(pieces.start_ns)[1:]]
-        self._last_ns = last_ns
-        labelled = find_steps(self._annotations, self._names, stage_of_capture(capture))
-        self._has_steps = labelled is not None
-        self._labelled = labelled or self._pieces_as_steps()
+        first_ns, self._last_ns = trace.time_range_ns()
+        pieces = trace.events[trace.slices_of(_PIECE)]  # in a merged trace, those of every rank
+        self._piece_start_ns = np.r_[first_ns, Cover(pieces.start_ns, pieces.end_ns - 1).start_ns[1:]]
+        self._marked = find_steps(annotations, self._names, stage_of_capture(known.capture))
+        self._labelled = self._marked or self._pieces_as_steps()
         self._step_of_work = self._step_at(self._launch_ns)
-        self._losses = find_losses(trace, process, labelled)
-        self._lacks_kernels = self._steps_that_lack_kernels()
+        self._losses = find_losses(trace, process, self._marked)
+        self._lacks_kernels = steps_that_lack_kernels(
+            trace, process, self._losses, self._labelled, self._marked is not None, self._step_of_work
+        )
 
-    def read(self, member: Member, numbers: list[int], layer_heads: set[str]) -> Traced:
+    def read(self, member: Member) -> Traced:
+        has_gpu, zero_ns = len(self._work) > 0, self._trace.base_ns
         busy_ns, exposed_ns, compute_ns, communication_ns = self._gpu_time()
-        steps = self._steps(numbers, busy_ns)
+        steps = self._steps(busy_ns, ready_ns := self._ready_ns())
         idle, step_of_idle = self._idle(steps)
         idle_ns = self._by_step(step_of_idle, idle.end_ns - idle.start_ns)
-        is_layer = self._is_named(self._annotations, lambda name: name.partition(".")[0] in layer_heads)
-        spans = self._spans(self._annotations[~is_layer], steps)
-        zero_ns, kernels = self._trace.base_ns, self._kernels_in_time()
+        kernels, work = self._kernels_in_time(), self._kernels() if has_gpu else self._operators()
         return Traced(
             member=member,
             steps=steps,
-            spans=spans.share_out(),
+            spans=self._spans(steps, ready_ns),
             roles=Roles.of({}),
             has_spans=np.ones(len(steps), bool),
             zero_unix_ns=zero_ns if zero_ns + self._last_ns > _YEAR_2001_NS else None,
-            capture=self._capture,
-            has_steps=self._has_steps,
-            work=self._kernels() if len(self._work) else self._operators(),
-            gpu=GpuTime(busy_ns, compute_ns, communication_ns, exposed_ns, idle_ns)
-            if len(self._work)
-            else None,
-            idle=spans.share_out(idle.within),
-            layers=self._layers(self._annotations[is_layer]),
+            capture=self._known.capture,
+            has_steps=self._marked is not None,
+            work=work,
+            named=self._named_work() if has_gpu else NamedWork(work.by(_as_launched), None, {}, 0, 0),
+            gpu=GpuTime(busy_ns, compute_ns, communication_ns, exposed_ns, idle_ns) if has_gpu else None,
+            idle=self._idle_by(idle, step_of_idle, steps, []),
+            idle_by_operator=self._idle_by(
+                idle, step_of_idle, steps, self._code(idle.total_ns, busy_ns.sum())
+            ),
+            layers=self._layers(),
+            pairs=self._labelled.pairs,
+            device=self._device(),
             kernels=kernels,
             collectives=kernels.totals_at(kernels.named(is_collective)),
             losses=self._losses,
             lacks_kernels=self._lacks_kernels,
         )
 
-    def _steps_that_lack_kernels(self) -> Column:
-        """A whole piece is not given up for a few launches."""
-        launches, lost, lost_replays, unfinished = self._losses
-        if not self._has_steps and not lost_replays and len(lost) <= _FEW_LAUNCHES * launches:
-            return np.zeros(len(self._labelled.stage), bool)
-        launch_ns = np.r_[lost.start_ns, unfinished.start_ns]
-        return self._by_step(self._step_at(launch_ns), np.ones(len(launch_ns))) > 0
-
     def _pieces_as_steps(self) -> Labelled:
-        start_ns, stage = self._piece_start_ns, stage_of_capture(self._capture)
-        unknown = np.full(len(start_ns), UNKNOWN)
+        start_ns, stage = self._piece_start_ns, stage_of_capture(self._known.capture)
+        unknown = (np.full(len(start_ns), UNKNOWN),) * 4
         end_ns = np.r_[start_ns[1:], self._last_ns]
         on_host = self._on_host(ANNOTATION, OPERATOR, RUNTIME, DRIVER)
         busiest = np.full(len(start_ns), np.bincount(on_host.track, minlength=1).argmax())
-        return Labelled(start_ns, end_ns, busiest, np.full(len(start_ns), stage), unknown, unknown, unknown)
+        return Labelled(start_ns, end_ns, busiest, np.full(len(start_ns), stage), *unknown)
 
-    def _steps(self, numbers: list[int], busy_ns: Column) -> Steps:
-        start_ns, end_ns, _, stage, batch_size, tokens, context = self._labelled
+    def _ready_ns(self) -> Column:
+        """By step: when the start of the profiler no longer held it up, or 0."""
+        start_ns, work = self._labelled.start_ns, self._work
+        ready_ns = np.zeros(len(start_ns), np.int64)
+        setting_up = self._trace.events[self._trace.slices_named(lambda name: "Buffer" in name, "overhead")]
+        for step in np.flatnonzero(np.diff(self._piece_at(start_ns), prepend=-1)).tolist():
+            if (rows := self._step_of_work == step).any():
+                set_up_ns = setting_up.end_ns[setting_up.end_ns <= work.start_ns[rows].min()].max(initial=0)
+                ready_ns[step] = max(end_of_earlier_work_ns(work[rows], self._launch_ns[rows]), set_up_ns)
+        return ready_ns
+
+    def _steps(self, busy_ns: Column, ready_ns: Column) -> Steps:
+        start_ns, end_ns, _, stage, batch_size, tokens, context, _ = self._labelled
         # A trace does not say when the engine was idle, but only a prefill can follow that.
         follows_idle = (np.diff(self._piece_at(start_ns), prepend=-1) != 0) | (stage == PREFILL)
+        numbers, is_timed = self._known.step_numbers, ~self._lacks_kernels & (len(self._work) > 0)
         return Steps.of(
+            device_end_ns=np.maximum.accumulate(self._latest_by_step(self._work.end_ns) * is_timed)
+            * is_timed,
+            launched_ns=self._latest_by_step(self._launch_ns),
+            ready_ns=ready_ns,
             number=np.array(numbers if len(numbers) == len(stage) else range(1, len(stage) + 1)),
             stage=stage,
             batch_size=batch_size,
@@ -132,7 +157,7 @@ class _Reader:
             end_ns=end_ns,
             gap_ns=gaps_between(start_ns, end_ns, follows_idle),
             follows_idle=follows_idle,
-            device_ns=np.where(self._lacks_kernels | (len(self._work) == 0), UNKNOWN, busy_ns),
+            device_ns=np.where(is_timed, busy_ns, UNKNOWN),
             graph_replays=self._by_step(self._step_at(self._replays.start_ns), np.ones(len(self._replays))),
             is_captured=np.zeros(len(stage), bool),
         )
@@ -151,53 +176,85 @@ class _Reader:
         return busy_ns, (busy_ns - compute_ns).clip(min=0), compute_ns, covered(self._communicates)
 
     def _idle(self, steps: Steps) -> tuple[Cover, Column]:
-        """A gap belongs to the step whose work ends it. The engine's own idling is left out."""
-        order = np.argsort(self._work.start_ns, kind="stable")
-        work, before, step = self._work[order], self._step_of_work[order][:-1], self._step_of_work[order][1:]
-        start_ns, end_ns = np.maximum.accumulate(work.end_ns)[:-1], work.start_ns[1:]
-        start_ns = np.where(steps.follows_idle[step], np.maximum(start_ns, steps.start_ns[step]), start_ns)
-        if not self._has_steps:
-            start_ns = np.where(np.diff(self._piece_at(work.start_ns)), end_ns, start_ns)
-        lacking = np.r_[0, np.cumsum(self._lacks_kernels)]
-        may_be_filled = lacking[step + 1] > lacking[np.minimum(before, step).clip(min=0)]  # by lost kernels
-        is_gap = (end_ns > start_ns) & (step != NOT_FOUND) & ~may_be_filled
-        idle = Cover(start_ns[is_gap], end_ns[is_gap])
-        return idle, step[is_gap][np.searchsorted(start_ns[is_gap], idle.start_ns)]
+        """What the kernels leave of each step's place on the timeline, and the step of each stretch."""
+        work, start_ns, end_ns = self._work, steps.done_ns - steps.cycle_ns, steps.done_ns
+        if self._marked is None:  # the program may not have begun, or may be over
+            start_ns = np.maximum(
+                start_ns, self._last_ns - self._latest_by_step(self._last_ns - work.start_ns)
+            )
+            end_ns = self._latest_by_step(work.end_ns)
+        rows = np.flatnonzero((steps.device_ns >= 0) & (end_ns > start_ns))
+        if not len(rows):
+            return Cover(rows, rows), rows
+        first_ns, last_ns, owner = Cover(work.start_ns, work.end_ns).gaps_in(start_ns[rows], end_ns[rows])
+        # Stretches of two steps may touch, and a Cover would join them.
+        idle = Cover(first_ns, last_ns - (np.r_[first_ns[1:], 0] == last_ns))
+        return idle, rows[owner][np.searchsorted(first_ns, idle.start_ns)]
 
-    def _spans(self, annotations: Events, steps: Steps) -> SpansOfSteps:
-        """Calls that wait for the GPU count as spans, so that their time is not put down to the host."""
-        is_span = self._is_named(
-            annotations, lambda name: not is_step_label(name) and not is_collective(name)
-        )
-        parts = annotations[is_span], self._syncs
+    def _idle_by(self, idle: Cover, step: Column, steps: Steps, code: list[Events]) -> Breakdown[str]:
+        """Calls that wait for the GPU come first, so that their time is not put down to the host."""
+        names = [*(_SERIAL_NUMBERS.sub("", name) if ", " in name else name for name in self._names), IN_STEP]
+        in_steps = Events.of(steps.start_ns, duration_ns=steps.wall_ns, kind=0, track=0, name=len(names) - 1)
+        spans, threads = self._own_spans, np.unique(self._labelled.track)
+        spans = spans[np.diff(np.searchsorted(steps.start_ns, [spans.start_ns, spans.end_ns]), axis=0)[0] < 2]
+        is_own = np.isin(spans.track, threads)
+        layers = [self._syncs, *code, spans[is_own], spans[~is_own], in_steps]
+        return share_out_idle(idle, step, layers, [*names, BETWEEN_STEPS])
+
+    def _code(self, idle_ns: int, busy_ns: int) -> list[Events]:
+        """The outermost operators, and the program's own frames on the threads that step."""
+        if idle_ns <= _LEAST_IDLE_FOR_FRAMES * busy_ns:
+            return []
+        operators = find_operators(self._trace, self._process.on_host)
+        is_outermost = Nesting(operators.start_ns, operators.end_ns, operators.track).parent == NOT_FOUND
+        frames = self._trace.events[self._trace.slices_named(is_frame_of_program, PYTHON_FRAME)]
+        return [operators[is_outermost], frames[np.isin(frames.track, self._labelled.track)]]
+
+    def _spans(self, steps: Steps, ready_ns: Column) -> Breakdown[str]:
+        """Calls that wait for the GPU count as spans, but for what they waited as the profiler started."""
+        parts = self._own_spans, self._syncs
         columns = (
             np.concatenate([getattr(p, c) for p in parts]) for c in ("name", "start_ns", "end_ns", "track")
         )
-        names = [_SERIAL_NUMBERS.sub("", name) for name in self._names]
-        return SpansOfSteps(names, Roles.of({}), Intervals(*columns), steps, self._labelled.track)
+        names = [_SERIAL_NUMBERS.sub("", name) if ", " in name else name for name in self._names]
+        spans = SpansOfSteps(names, Roles.of({}), Intervals(*columns), steps, self._labelled.track)
+        until_ns = np.r_[ready_ns, 0][self._step_at(self._syncs.start_ns)]
+        aside = Cover(self._syncs.start_ns, np.minimum(self._syncs.end_ns, until_ns))
+        return spans.share_out(lambda start_ns, end_ns: end_ns - start_ns - aside.within(start_ns, end_ns))
 
-    def _kernels(self) -> Breakdown:
+    def _named_work(self) -> NamedWork:
+        trace, process, known = self._trace, self._process, self._known
+        graphs = known.graphs.name_replays(trace, process, self._marked, known.file)
+        is_forward = (self._labelled.stage != OTHER) & (self._marked is not None)
+        return name_work(
+            trace, process, self._step_of_work, self._work.duration_ns, is_forward, graphs, known.layer_heads
+        )
+
+    def _device(self) -> str | None:
+        """ROCm numbers the GPUs of its kernels in another way, so only a node of one model tells."""
+        listed = self._trace.header.get("deviceProperties")
+        names = (
+            {str(one.get("name")) for one in listed if isinstance(one, dict) and one.get("name")}
+            if isinstance(listed, list)
+            else set()
+        )
+        return names.pop() if len(names) == 1 and len(self._work) else None
+
+    def _kernels(self) -> Breakdown[str]:
         return Breakdown.of(self._names, self._work.name, self._step_of_work, self._work.duration_ns)
 
-    def _operators(self) -> Breakdown:
-        is_wanted = self._trace.slices_of(OPERATOR) | find_collectives(self._trace)
+    def _operators(self) -> Breakdown[str]:
+        is_wanted = self._trace.slices_of(OPERATOR) | self._is_collective
         operators = self._trace.events[is_wanted & self._process.on_host]
         own_ns = Nesting(operators.start_ns, operators.end_ns, operators.track).own(operators.duration_ns)
         return Breakdown.of(self._names, operators.name, self._step_at(operators.start_ns), own_ns)
 
-    def _layers(self, layers: Events) -> Breakdown:
+    def _layers(self) -> Breakdown[str]:
         """With all that lies inside each."""
-        time_ns = layers.duration_ns
-        if len(self._work) and len(layers):
-            order = np.argsort(self._launch_ns)
-            total_ns = np.r_[0, np.cumsum(self._work.duration_ns[order])]
-            first, end = (
-                np.searchsorted(self._launch_ns[order], t) for t in (layers.start_ns, layers.end_ns)
-            )
-            time_ns = total_ns[end] - total_ns[first]
+        layers = self._layer_spans[:0] if len(self._work) else self._layer_spans
         used, name = np.unique(layers.name, return_inverse=True)
         kinds = [kind_of_layer(self._names[code]) for code in used]
-        return Breakdown.of(kinds, name, self._step_at(layers.start_ns), time_ns)
+        return Breakdown.of(kinds, name, self._step_at(layers.start_ns), layers.duration_ns)
 
     def _kernels_in_time(self) -> Kernels:
         work, on_host = self._work, self._host_collectives
@@ -227,8 +284,18 @@ class _Reader:
     def _by_step(self, step: Column, amount: Column) -> Column:
         return np.bincount(step + 1, amount, len(self._labelled.stage) + 1)[1:].astype(np.int64)
 
+    def _latest_by_step(self, time_ns: Column) -> Column:
+        """Of a time for each piece of work; 0 for a step that has none."""
+        latest_ns = np.zeros(len(self._labelled.stage) + 1, np.int64)
+        np.maximum.at(latest_ns, self._step_of_work, time_ns)
+        return latest_ns[:-1]
+
     def _on_host(self, *categories: str) -> Events:
         return self._trace.events[self._trace.slices_of(*categories) & self._process.on_host]
 
     def _is_named(self, events: Events, test: Callable[[str], object]) -> Column:
         return map_rows(lambda code: bool(test(self._names[code])), events.name).astype(bool)
+
+
+def _as_launched(operator: str) -> Launched:
+    return Launched(operator, kind_of_work(operator))

@@ -10,6 +10,7 @@ import msgspec
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import create_private, locked, read_file
 from gpuprof_auto.outside.finish.damage import find_damage
+from gpuprof_auto.outside.finish.graph_captures import publish_graph_captures
 from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
 from gpuprof_auto.outside.finish.manifest import (
     CaptureOutcome,
@@ -44,6 +45,8 @@ def finish_locked_run(run: RunDirectory, exit_status: int | None = None, ended: 
     if damage:
         _keep_manifest(run)
     start = _with_exit_status(run, read_manifest(run), exit_status)
+    with _as_warning(run.graph_captures, damage):  # first, so that the merges can name their kernels
+        publish_graph_captures(run, logs)
     published = Publisher(run).publish(logs, ended)
     workers = sorted(_workers(logs), key=lambda worker: (worker.role or "", worker.rank))
     captures = [

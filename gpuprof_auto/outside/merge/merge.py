@@ -1,20 +1,23 @@
 """Merging ranks, with one trace in memory at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import check_output
+from gpuprof_auto.outside.graphs.library import GraphLibrary
 from gpuprof_auto.outside.merge.clocks import Clocks
 from gpuprof_auto.outside.merge.groups import RankGroups
 from gpuprof_auto.outside.merge.missing import missing_ranks
+from gpuprof_auto.outside.readers.archives import file_on_disk
 from gpuprof_auto.outside.readers.discovery import find_traces
 from gpuprof_auto.outside.readers.formats import MERGE_KEY, read_trace
 from gpuprof_auto.outside.traces.model import GPU_ANNOTATION, SLICE, Trace
 from gpuprof_auto.outside.traces.origin import Origin
 from gpuprof_auto.outside.traces.tracks import Tracks
 from gpuprof_auto.outside.writer.combine import Combiner
+from gpuprof_auto.outside.writer.graph_names import add_graph_names
 from gpuprof_auto.outside.writer.json_writer import Writer, open_writer
 
 
@@ -30,20 +33,21 @@ class _Misplaced(Exception):
     """What has been written lies at the wrong time."""
 
 
-def merge(paths: Iterable[Path], output: Path) -> Merged:
-    """A file that was named must be readable. One found in a folder is reported and left out if it is not."""
+def merge(paths: Iterable[Path], output: Path, graph_captures: Sequence[Path] = ()) -> Merged:
+    """A file that cannot be read is reported and left out, unless there is no other."""
     named = list(paths)
     if not named:
         raise InputError("nothing to merge: give traces, or folders of them")
     files = find_traces(named)
-    check_output(output, files)
+    check_output(output, [*map(file_on_disk, files), *graph_captures])
+    graphs = GraphLibrary(graph_captures)
     origins = sorted(map(Origin.from_name, files), key=lambda origin: origin.order)
     clocks = Clocks(origins)
     while True:
         clocks.is_stale, tracks = False, Tracks()
         try:
             with open_writer(output, tracks, leading={MERGE_KEY: True}) as writer:
-                return _Pass(writer, tracks, clocks, named).run(origins, output)
+                return _Pass(writer, tracks, clocks, graphs).run(origins, output)
         except _Misplaced:
             continue
 
@@ -58,8 +62,8 @@ def _fingerprint(trace: Trace, origin: Origin) -> tuple[Any, ...]:
 
 
 class _Pass:
-    def __init__(self, writer: Writer, tracks: Tracks, clocks: Clocks, named: list[Path]) -> None:
-        self._writer, self._tracks, self._clocks, self._named = writer, tracks, clocks, named
+    def __init__(self, writer: Writer, tracks: Tracks, clocks: Clocks, graphs: GraphLibrary) -> None:
+        self._writer, self._tracks, self._clocks, self._graphs = writer, tracks, clocks, graphs
         self._combiner, self._groups = Combiner(writer, tracks), RankGroups()
         self._read: list[Origin] = []
         self._seen: dict[tuple[Any, ...], Path] = {}
@@ -73,6 +77,8 @@ class _Pass:
             raise InputError(self._notes[0].removeprefix("left out ") if self._notes else "nothing to merge")
         if self._clocks.is_stale:
             raise _Misplaced
+        self._graphs.check_given()
+        self._notes += dict.fromkeys(self._graphs.problems)
         ranks, missing = self._groups.caption(self._tracks), list(missing_ranks(self._read))
         self._writer.header = {
             "baseTimeNanoseconds": self._clocks.base_ns,
@@ -90,8 +96,6 @@ class _Pass:
         try:
             trace = read_trace(origin.path)
         except InputError as error:
-            if origin.path in self._named:
-                raise
             self._notes.append(f"left out {error}")
             return
         if MERGE_KEY in trace.header:
@@ -107,4 +111,5 @@ class _Pass:
             self._devices += [device for device in devices if device not in self._devices]
         shift_ns = self._clocks.shift_ns(trace, origin)
         if not self._clocks.is_stale:  # otherwise the rest is read only to place it
+            add_graph_names(trace, origin.path, self._graphs)
             self._combiner.add(trace, shift_ns, self._groups.add(trace, origin, shift_ns))

@@ -16,6 +16,7 @@ from gpuprof_auto.outside.ranks.opinions import LOGS, PREFLIGHT, TRACES, Hearing
 from gpuprof_auto.outside.ranks.peers import partition, working_groups
 from gpuprof_auto.outside.ranks.replicas import Replica, compare_replicas
 from gpuprof_auto.outside.ranks.verdict import Verdict, reach_verdict
+from gpuprof_auto.outside.traces.columns import NOT_FOUND
 from gpuprof_auto.preflight.compare import COPY_DOUBT, COPY_TEST, HOST_TEST, RankSpeed
 
 _MOST_STEPS = 1024 * 10_000  # of all ranks together; the latest count
@@ -44,7 +45,7 @@ class Jury:
             self._logs[logged.member] = log
 
     def add_traces(self, processes: list[Traced]) -> None:
-        for traced in processes:
+        for traced in (one for one in processes if one.member.job != NOT_FOUND):
             self._traces[traced.member].append(traced)
 
     def verdict(self) -> Verdict:
@@ -59,7 +60,9 @@ class Jury:
             for opinion in (compare_replicas(alike, source).opinions if len(alike) > 1 else ())
             if opinion.member.replica not in culprits  # its other ranks are slow only because they wait
         ]
-        return reach_verdict(self._sources.members, [*within, Hearing([*between, *self._preflight()])])
+        return reach_verdict(
+            self._sources.members, [*within, Hearing([*between, *self._preflight()])], self._sources.unread
+        )
 
     def _hear_logs(self) -> tuple[list[Hearing], list[Replica]]:
         hearings, replicas = [], []
@@ -82,6 +85,8 @@ class Jury:
             alike = partition(captures, lambda capture: tuple(trace.member for trace in capture))
             heard = list(filter(None, map(compare_traces, alike)))
             hearings += heard
+            if not group[0].is_named:  # they may as well be of different runs
+                continue
             for members in [group] if heard else [[member] for member in group]:
                 if steps := replica_steps(self._traces[members[0]]):
                     replicas.append(Replica(members, steps, steps.cycle_ns))

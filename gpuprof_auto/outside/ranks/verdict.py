@@ -1,7 +1,9 @@
 """One answer from all the opinions."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.ranks.opinions import LOGS, PREFLIGHT, TRACES, Hearing, Opinion
@@ -12,6 +14,7 @@ from gpuprof_auto.outside.words import as_ranges, counted, in_ms
 SLOW_RANK, HEALTHY, NOT_ENOUGH_EVIDENCE = "slow_rank", "healthy", "not_enough_evidence"
 
 _NO_PEER = "no other rank of the same pipeline stage and role has steps or collectives to compare with"
+_UNNAMED = "the traces do not tell their ranks, so some may be missing or be of other runs"
 _CAPTURE = "Capture 20 steps on every rank: gpuprof capture RUN decode:20, or --capture any:20."
 _NEXT_STEPS = {
     "device": "Drain that GPU, and check its clocks with gpuprof preflight.",
@@ -68,7 +71,7 @@ class Verdict:
         return Table("Ranks, the most suspect first", headers, rows if len(rows) > 1 else [])
 
 
-def reach_verdict(members: list[Member], hearings: list[Hearing]) -> Verdict:
+def reach_verdict(members: list[Member], hearings: list[Hearing], unread: Sequence[Path] = ()) -> Verdict:
     about = defaultdict(list)
     for opinion in (opinion for hearing in hearings for opinion in hearing.opinions):
         about[opinion.member].append(opinion)
@@ -87,8 +90,11 @@ def reach_verdict(members: list[Member], hearings: list[Hearing]) -> Verdict:
             [f"Not enough evidence: found {counted(len(final), 'rank')}."],
         )
         next_step = "Give the run or the traces of every rank, or of several replicas."
-    elif doubtful or _absent(members):
-        verdict, sentences = NOT_ENOUGH_EVIDENCE, _doubts(final, doubtful, _absent(members))
+    elif not all(member.is_named for member in members):
+        verdict, sentences = NOT_ENOUGH_EVIDENCE, _doubts(final, [_UNNAMED])
+        next_step = "Put each trace's rank in its name or folder, as in rank3.pt.trace.json or rank3/."
+    elif reasons := _reasons(doubtful, _absent(members), unread):
+        verdict, sentences = NOT_ENOUGH_EVIDENCE, _doubts(final, reasons)
         has_peers = any(opinion.doubt != _NO_PEER for opinion in doubtful)
         next_step = _CAPTURE if has_peers or not doubtful else f"{_CAPTURE} Or run gpuprof preflight."
     else:
@@ -136,9 +142,14 @@ def _accuse(opinion: Opinion) -> str:
     return f"R{member.name[1:]}{where} is slow{cause}: {opinion.evidence}."
 
 
-def _doubts(final: list[Opinion], doubtful: list[Opinion], absent: list[int]) -> list[str]:
+def _reasons(doubtful: list[Opinion], absent: list[int], unread: Sequence[Path]) -> list[str]:
     reasons = [*dict.fromkeys(opinion.doubt for opinion in doubtful if opinion.doubt)]
-    reasons += [f"there is nothing of rank {as_ranges(absent)}"] * bool(absent)
+    if absent:
+        reasons.append(f"there is nothing of rank {as_ranges(absent)}")
+    return reasons + [f"{file.name} could not be read" for file in unread[:_MOST_NAMED]]
+
+
+def _doubts(final: list[Opinion], reasons: list[str]) -> list[str]:
     first = final[0]
     suspect = f"The first suspect is {first.member.name}, which lags its peers by {first.share:.0%}."
     return [f"Not enough evidence: {'; '.join(reasons)}.", *[suspect] * (first.share > 0.05)]
@@ -148,7 +159,8 @@ def _absent(members: list[Member]) -> list[int]:
     return [
         number
         for job in partition(members, lambda member: member.job)
-        for number in set(range(job[0].rank.world_size)) - {member.rank.number for member in job}
+        for number in set(range(max(job[0].rank.world_size, *(member.rank.number for member in job))))
+        - {member.rank.number for member in job}
     ]
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside import progress
 from gpuprof_auto.outside.readers.integer_reader import IntegerReader
-from gpuprof_auto.outside.readers.source import is_gzipped, read_blocks
+from gpuprof_auto.outside.readers.source import is_packed, read_blocks
 from gpuprof_auto.outside.traces.columns import Codes, Column, look_up
 
 _BATCH_ROWS = 1 << 15
@@ -30,7 +30,7 @@ def open_database(path: Path, repairs: Counter[str]) -> Iterator["Database"]:
         journals = [
             file for end in ("-wal", "-journal") if (file := Path(f"{path.resolve()}{end}")).is_file()
         ]
-        if journals or is_gzipped(path):
+        if journals or is_packed(path):
             copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuprof-")), "copy")
             with copy.open("wb") as expanded:
                 expanded.writelines(read_blocks(path, repairs))
@@ -71,6 +71,18 @@ class Database:
 
     def all_rows(self, table: str, *columns: str, where: str = "1") -> list[tuple[Any, ...]]:
         return [row for batch in self.rows(table, *columns, where=where) for row in batch]
+
+    def view_rows(self, view: str, *columns: str) -> Iterator[list[tuple[Any, ...]]]:
+        """A view has no row ids, so what follows any damage is lost."""
+        if view not in self.names:
+            return
+        try:
+            cursor = self._connection.execute(f"select {', '.join(columns)} from {view}")
+            yield from iter(lambda: cursor.fetchmany(_BATCH_ROWS), [])
+        except sqlite3.OperationalError:  # a column is missing: this is some other format
+            raise
+        except sqlite3.DatabaseError:
+            self._report_damage(view)
 
     def integers(self, table: str, *columns: str) -> Iterator[list[Column]]:
         """Batches of columns, with 0 for what is no number."""

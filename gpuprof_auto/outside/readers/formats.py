@@ -4,23 +4,25 @@ import json
 import shlex
 from collections import Counter
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
-import numpy as np
-
 from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.readers.archives import file_on_disk, files_in_zip, is_zip
 from gpuprof_auto.outside.readers.database import Database, open_database
 from gpuprof_auto.outside.readers.kineto import read_kineto
 from gpuprof_auto.outside.readers.nsight import read_nsight
+from gpuprof_auto.outside.readers.rocpd import read_rocpd
 from gpuprof_auto.outside.readers.rpd import read_rpd
 from gpuprof_auto.outside.readers.source import read_blocks
+from gpuprof_auto.outside.readers.times import mend_times
 from gpuprof_auto.outside.traces.model import Trace
 
 MERGE_KEY = "gpuprof_merged"  # the first key of a merged trace
 
 _SQLITE = b"SQLite format 3\0"
 _EMPTY_GZIP_BYTES = 300  # at most, with a long name in the header
-_EXPECTED = "expected a torch trace in JSON, an RPD file or an Nsight Systems SQLite export"
+_EXPECTED = "expected a torch trace in JSON, an RPD or rocpd file, or an Nsight Systems SQLite export"
 _OTHER_FORMATS = {
     (b"PK\3\4", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ", b"\x1f\x8b"): "it is an archive: unpack it first",
     (b"version https://git-lfs",): "it is a Git LFS pointer: fetch the file with git lfs pull",
@@ -36,7 +38,7 @@ _OTHER_FORMATS = {
 def read_trace(path: Path) -> Trace:
     """Reads all that can be read; `repairs` says what was mended or lost."""
     try:
-        trace = _read(path, Counter())
+        trace = _read(_only_trace_in(path) if is_zip(path) else path, Counter())
         if not len(trace.events):
             causes = [
                 *trace.describe_repairs(),
@@ -47,9 +49,7 @@ def read_trace(path: Path) -> Trace:
         raise InputError(f"{path}: {error}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    backwards = trace.events.duration_ns < 0
-    trace.repairs["events that end before they start given no length: {}"] = int(np.count_nonzero(backwards))
-    trace.events.duration_ns[backwards] = 0
+    mend_times(trace)
     return trace
 
 
@@ -71,6 +71,16 @@ def is_merged(path: Path) -> bool:
     return False
 
 
+def _only_trace_in(archive: Path) -> Path:
+    files = files_in_zip(archive)
+    traces = files if len(files) == 1 else list(islice(filter(looks_like_trace, files), 2))
+    if len(traces) > 1:
+        raise InputError(f"it holds several traces: merge them, or give one, such as {traces[0]}")
+    if not traces:
+        raise InputError(f"it holds no trace; {_EXPECTED}")
+    return traces[0]
+
+
 def _read(path: Path, repairs: Counter[str]) -> Trace:
     if path.exists() and not path.is_file():
         raise InputError(
@@ -82,8 +92,8 @@ def _read(path: Path, repairs: Counter[str]) -> Trace:
             return _read_database(database)
     if _as_text(start)[:1] in ("{", "["):
         return read_kineto(filter(None, read_blocks(path, repairs)), repairs)
-    if not start and path.stat().st_size > _EMPTY_GZIP_BYTES:
-        raise InputError("its gzip data is damaged from the start: copy it again")
+    if not start and file_on_disk(path) == path and path.stat().st_size > _EMPTY_GZIP_BYTES:
+        raise InputError("its compressed data is damaged from the start: copy it again")
     raise InputError(_why_not(path, start))
 
 
@@ -91,10 +101,7 @@ def _read_database(database: Database) -> Trace:
     if database.has("rocpd_op") or database.has("rocpd_api"):
         return read_rpd(database)
     if any(name.startswith("rocpd_kernel_dispatch") for name in database.names):
-        raise InputError(
-            "it is rocprofv3's rocpd database, a different format from RPD:"
-            " convert it with rocpd convert -i FILE --output-format pftrace"
-        )
+        return read_rocpd(database)
     if database.has("StringIds"):
         return read_nsight(database)
     raise InputError(f"it is some other SQLite database; {_EXPECTED}")

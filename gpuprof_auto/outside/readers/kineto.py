@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.readers.json_stream import JsonStream
+from gpuprof_auto.outside.readers.process_ids import separate_links
 from gpuprof_auto.outside.traces import model
 from gpuprof_auto.outside.traces.args import CORRELATION, split_at
 from gpuprof_auto.outside.traces.columns import Codes, Column, look_up
@@ -159,6 +160,7 @@ class _Reader:
         found = split_at(trace, CORRELATION, may_have)
         links = look_up(found.codes, trace.events.args[may_have], found.values, model.NO_LINK)
         trace.events.link[may_have] = np.where(links == 0, model.NO_LINK, links)  # Kineto's 0 means none
+        separate_links(trace)
         return trace
 
     def _find_styles(self, batch: list[_Event]) -> list[int]:

@@ -64,7 +64,9 @@ class _Reader:
         # Without --cuda-graph-trace=node, a whole graph is one piece of work.
         self._add_gpu_work("GRAPH_TRACE", lambda graph: (model.KERNEL, f"CUDA graph {graph}", {}), "graphId")
         started = self._database.all_rows("TARGET_INFO_SESSION_START_TIME", "cast(utcEpochNs as integer)")
-        trace = self._draft.finish(base_ns=(started[0][0] or 0) if started else 0)
+        gpus = self._database.all_rows("TARGET_INFO_GPU", "id", "cast(name as text)")
+        header = {"deviceProperties": [{"id": id_, "name": name} for id_, name in gpus]} if gpus else {}
+        trace = self._draft.finish((started[0][0] or 0) if started else 0, header)
         if (unfinished := trace.events.duration_ns == _NEVER_ENDED).any():
             last_ns = max(trace.time_range_ns()[1], trace.events.start_ns.max())
             trace.events.duration_ns[unfinished] = last_ns - trace.events.start_ns[unfinished]

@@ -19,11 +19,14 @@ from gpuprof_auto.outside.report.detect import Stalled, detect_stalls
 from gpuprof_auto.outside.report.finding import Finding
 from gpuprof_auto.outside.report.findings import find
 from gpuprof_auto.outside.report.heat import HeatMap
+from gpuprof_auto.outside.report.limits import Given, Limit, Limits
 from gpuprof_auto.outside.report.shares import Condition, as_felt
 from gpuprof_auto.outside.report.stages import Stage, describe_stages
 from gpuprof_auto.outside.report.stalls import Stall, StallGroup, group_stalls, list_stalls
 from gpuprof_auto.outside.report.work import Work, describe_work
 from gpuprof_auto.outside.traces.columns import Column
+
+_MOST_LACKING = 0.1  # of a trace's steps
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Report:
     conditions: list[Condition]
     front_end_pauses: list[FrontEndPauses]
     work: dict[str, Work]
+    limits: list[Limit]
     traces: list[TraceFile]
     ranks: Verdict | None
     phases: list[Phase]
@@ -49,8 +53,8 @@ class Series:
     heat: HeatMap = field(default_factory=HeatMap)
 
 
-def build_report(sources: Sources) -> tuple[Report, Series]:
-    return _Builder(sources).build()
+def build_report(sources: Sources, given: Given | None = None) -> tuple[Report, Series]:
+    return _Builder(sources).build(given or Given())
 
 
 class _Builder:
@@ -70,7 +74,7 @@ class _Builder:
         ]
         self._costs = [cost_of_capture(capture, None) for _, capture in self._captures]
 
-    def build(self) -> tuple[Report, Series]:
+    def build(self, given: Given) -> tuple[Report, Series]:
         sources, leaders = self._sources, self._series.leaders
         for logged in sources.logs():
             self._add_log(logged)
@@ -80,6 +84,7 @@ class _Builder:
         for traced in traces:
             self._add_trace(traced)
         stages, work = describe_stages(leaders), describe_work(traces)
+        limits = (limiter := Limits(given, sources.models, sources.members)).of_stages(leaders, traces)
         blamed = list(blame_culprits(self._stalled, self._roles, self._prefills))
         stalled, conditions = as_felt(blamed, self._step_counts)
         groups, front_end = group_stalls(stalled), list(front_end_pauses(sources, logs))
@@ -89,7 +94,16 @@ class _Builder:
         shared_prefills = np.concatenate([[], *shared])
         report = Report(
             findings=find(
-                steps, stages, work, groups, conditions, verdict, front_end, self._roles, shared_prefills
+                steps,
+                stages,
+                work,
+                groups,
+                conditions,
+                verdict,
+                front_end,
+                self._roles,
+                shared_prefills,
+                limits,
             ),
             stages=stages,
             stall_groups=groups,
@@ -97,11 +111,12 @@ class _Builder:
             conditions=conditions,
             front_end_pauses=front_end,
             work=work,
+            limits=limits,
             traces=[file for file, _ in files],
             ranks=verdict,
             phases=[phase for run in sources.runs for phase in run.manifest.phases],
             captures=self._costs,
-            notes=[*self._notes(logs), *dict.fromkeys(sources.problems)],
+            notes=[*self._notes(logs), *dict.fromkeys(sources.problems + limiter.problems)],
         )
         return report, self._series
 
@@ -122,7 +137,9 @@ class _Builder:
 
     def _add_steps(self, activity: Activity, logged: Logged) -> None:
         member, steps = logged.member, logged.steps
-        self._stalled += detect_stalls(logged)
+        # Steps without their kernels look short, and would make the others look like stalls.
+        if not isinstance(activity, Traced) or activity.lacks_kernels.mean() <= _MOST_LACKING:
+            self._stalled += detect_stalls(logged)
         self._prefills[member] = steps.number[np.isin(steps.stage, (PREFILL, MIXED))]
         self._step_counts[member] += len(steps)
         self._series.heat.add(activity)

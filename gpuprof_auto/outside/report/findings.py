@@ -10,9 +10,11 @@ from gpuprof_auto.outside.ranks.verdict import SLOW_RANK, Verdict
 from gpuprof_auto.outside.report.costs import FrontEndPauses
 from gpuprof_auto.outside.report.finding import FEWEST_STEPS, Finding, capture_command
 from gpuprof_auto.outside.report.host_bound import host_bound
+from gpuprof_auto.outside.report.limits import Limit
 from gpuprof_auto.outside.report.shares import Condition
 from gpuprof_auto.outside.report.stages import Stage
 from gpuprof_auto.outside.report.stalls import StallGroup
+from gpuprof_auto.outside.report.time_spent import time_spent
 from gpuprof_auto.outside.report.work import Work, one_step_of
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ranges, counted, in_ms
@@ -44,6 +46,7 @@ def find(
     front_end: list[FrontEndPauses],
     roles: Roles,
     shared_prefills: Column,
+    limits: list[Limit],
 ) -> list[Finding]:
     """`shared_prefills` numbers the steps in which a rank prefilled while others shared its collectives."""
     calm = steps[steps.is_undisturbed] if steps else None
@@ -57,7 +60,8 @@ def find(
         *_stalls(stalls, total_ms),
         *_front_end(front_end),
     ]
-    return findings or [_nothing_found(stages, work, stalls)]
+    spent = list(time_spent(work, limits))
+    return [*(findings or _nothing_found(stages, work, stalls, bool(spent))), *spent]
 
 
 def _slow_rank(verdict: Verdict | None) -> Iterator[Finding]:
@@ -106,7 +110,7 @@ def _out_of_graphs(decodes: Steps | None, shared_prefills: Column) -> Iterator[F
 
 
 def _exposed_communication(work: Mapping[str, Work]) -> Iterator[Finding]:
-    for stage, gpu in ((stage, one.gpu) for stage, one in work.items() if one.gpu):
+    for stage, gpu in ((stage, one.gpu) for stage, one in work.items() if one.gpu and not one.lacks_kernels):
         share = gpu.exposed_communication_ms / max(gpu.busy_ms + gpu.idle_ms, 1e-9)
         if share >= _EXPOSED_SHARE:
             yield Finding(
@@ -154,19 +158,21 @@ def _front_end(pauses: list[FrontEndPauses]) -> Iterator[Finding]:
 
 
 def _nothing_found(
-    stages: Mapping[str, Stage], work: Mapping[str, Work], stalls: list[StallGroup]
-) -> Finding:
+    stages: Mapping[str, Stage], work: Mapping[str, Work], stalls: list[StallGroup], has_more: bool
+) -> Iterator[Finding]:
+    steps = sum(stage.steps for stage in stages.values())
     if not stages and not work:
-        return Finding(
+        yield Finding(
             "no_evidence",
             "There are no steps, kernels or operators to report on.",
             "Send the program some work, or name its step with --step-function MODULE:NAME.",
         )
-    steps = sum(stage.steps for stage in stages.values())
-    if steps < FEWEST_STEPS:
+    elif steps >= FEWEST_STEPS and not any(one.lacks_kernels for one in work.values()):
+        lost_ms = sum(g.lost_ms for g in stalls if g.cause != "capture" and g.longest.waited_for is None)
+        stalled = f" Short stalls cost {in_ms(lost_ms * 1e6)} in all." if lost_ms else ""
+        verdict = "no stall or wait stands out" if has_more else "nothing stands out"
+        next_step = None if work else f"To see the kernels as well: {capture_command('decode')}"
+        yield Finding("healthy", f"Healthy: {verdict} in {steps:,} steps.{stalled}", next_step)
+    elif not has_more:
         basis = f"{counted(steps, 'step')}, too few to judge" if steps else "the traces, which mark no steps"
-        return Finding("no_evidence", f"Nothing stands out in {basis}.", "Run more steps under gpuprof-run.")
-    lost_ms = sum(g.lost_ms for g in stalls if g.cause != "capture" and g.longest.waited_for is None)
-    stalled = f" Short stalls cost {in_ms(lost_ms * 1e6)} in all." * bool(lost_ms)
-    next_step = None if work else f"To see the kernels as well: {capture_command('decode')}"
-    return Finding("healthy", f"Healthy: nothing stands out in {steps:,} steps.{stalled}", next_step)
+        yield Finding("no_evidence", f"Nothing stands out in {basis}.", "Run more steps under gpuprof-run.")

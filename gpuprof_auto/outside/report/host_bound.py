@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.kinds import waits_for_gpu
 from gpuprof_auto.outside.evidence.roles import Roles
-from gpuprof_auto.outside.evidence.spans import IN_STEP, place_of
+from gpuprof_auto.outside.evidence.spans import BETWEEN_STEPS, IN_STEP, place_of
 from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.report.finding import FEWEST_STEPS, Finding, capture_command
 from gpuprof_auto.outside.report.stages import Stage
@@ -15,6 +15,7 @@ from gpuprof_auto.outside.words import in_ms
 from gpuprof_auto.settings.windows import STAGES
 
 _HOST_BOUND_SHARE = 0.2
+_MOST_OWNERS = 3
 _LEAST_HOST_NS = 0.2e6  # below this, it is our own spans that are measured
 
 
@@ -26,7 +27,7 @@ def host_bound(
     own = steps[steps.stage == STAGES.index(name)] if steps and name else None
     logged: list[Finding] = []
     if own and len(own) >= FEWEST_STEPS and not stages[name].profiled:
-        logged = list(_by_the_log(own, name, stages[name], work[name].gpu if name in work else None, roles))
+        logged = list(_by_the_log(own, name, stages[name], _whole_gpu(work.get(name)), roles))
     if logged and logged[0].kind == "host_bound":
         return logged
     return list(_by_the_traces(work, own)) or logged
@@ -53,7 +54,7 @@ def _by_the_log(steps: Steps, name: str, stage: Stage, gpu: Gpu | None, roles: R
         yield Finding(
             "host_bound",
             f"{subject}: {what} {share:.0%} of a step, {in_ms(np.median(idle_ns))}."
-            + _owner(_idle_for_the_host(gpu) if gpu else around),
+            + (_owners_in_trace(gpu) if gpu else _owner(around)),
             f"{_shorten(steps) if has_gpu else 'Shorten that code'}. To see inside it: {command}",
         )
     elif keeps_up and forward:  # an engine's forward only launches
@@ -82,13 +83,13 @@ def _without_the_wait(ms_by_span: dict[str, float], tail_ms: float, roles: Roles
 
 def _by_the_traces(work: Mapping[str, Work], steps: Steps | None) -> Iterator[Finding]:
     stage = "decode" if "decode" in work else next(iter(work), "")
-    gpu = work[stage].gpu if work else None
+    gpu = _whole_gpu(work.get(stage))
     if not gpu or gpu.idle_share < _HOST_BOUND_SHARE:
         return
     idle = f"the GPU is idle for {gpu.idle_share:.0%} of {one_step_of(stage)}"
-    if 2 * sum((on_host := _idle_for_the_host(gpu)).values()) >= gpu.idle_ms:
-        advice = f"{_shorten(steps)}. A profiler slows the host; gpuprof-run --light does so less."
-        yield Finding("host_bound", f"Host-bound while profiled: {idle}.{_owner(on_host)}", advice)
+    if 2 * sum(_idle_for_the_host(gpu).values()) >= gpu.idle_ms:
+        advice = f"{_shorten(steps, gpu)}. A profiler slows the host; gpuprof-run --light does so less."
+        yield Finding("host_bound", f"Host-bound while profiled: {idle}.{_owners_in_trace(gpu)}", advice)
     else:
         yield Finding(
             "gpu_idle",
@@ -97,12 +98,30 @@ def _by_the_traces(work: Mapping[str, Work], steps: Steps | None) -> Iterator[Fi
         )
 
 
+def _whole_gpu(work: Work | None) -> Gpu | None:
+    return work.gpu if work and not work.lacks_kernels else None
+
+
+def _owners_in_trace(gpu: Gpu) -> str:
+    """The span that has most of it, where that says anything, and the operators or frames."""
+    by_span = _idle_for_the_host(gpu)
+    code = [(name, ms) for name, ms in gpu.idle_ms_by_operator.items() if name not in gpu.idle_ms_by_span]
+    if 2 * sum(ms for _, ms in code) < sum(by_span.values()):
+        return _owner(by_span)
+    named = ", ".join(f"{name} ({in_ms(ms * 1e6)})" for name, ms in code[:_MOST_OWNERS])
+    is_in_a_span = max(by_span, key=by_span.__getitem__, default=IN_STEP) not in (IN_STEP, BETWEEN_STEPS)
+    return f"{_owner(by_span) if is_in_a_span else ''} Meanwhile the host was longest in {named}."
+
+
 def _idle_for_the_host(gpu: Gpu) -> dict[str, float]:
     return {span: ms for span, ms in gpu.idle_ms_by_span.items() if not waits_for_gpu(span)}
 
 
-def _shorten(steps: Steps | None) -> str:
+def _shorten(steps: Steps | None, gpu: Gpu | None = None) -> str:
     uses_graphs = bool(steps and steps.graph_replays.any())
+    in_operators_ms = sum(ms for name, ms in gpu.idle_ms_by_operator.items() if "::" in name) if gpu else 0
+    if gpu and 2 * in_operators_ms > gpu.idle_ms and not uses_graphs:
+        return "Launch those operators from CUDA graphs, or give each launch more work with a larger batch"
     return "Shorten that code, or overlap it with the GPU" + ", or turn CUDA graphs on" * (not uses_graphs)
 
 

@@ -1,12 +1,13 @@
 """The report as tables, which the terminal and the page share."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from gpuprof_auto.outside.finish.manifest import Phase
 from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.report.build import Report
 from gpuprof_auto.outside.report.stages import Sizes
-from gpuprof_auto.outside.report.work import Work, one_step_of
+from gpuprof_auto.outside.report.work import WHOLE_TRACE, Kernel, Work, one_step_of
 from gpuprof_auto.outside.tables import Cell, Table
 
 
@@ -33,18 +34,62 @@ def host_table(report: Report) -> Table:
     return _by_stage("Host time, ms a step, without child spans", "span", times)
 
 
-def trace_tables(report: Report) -> Iterator[Table]:
-    gpus = {stage: work.gpu for stage, work in report.work.items() if work.gpu}
+def limit_table(report: Report) -> Table:
     rows: list[list[Cell]] = [
-        [stage, g.busy_ms, g.idle_ms, g.compute_ms, g.communication_ms, g.exposed_communication_ms]
+        [
+            limit.stage,
+            limit.device,
+            limit.bytes / 1e9,
+            limit.flops / 1e9,
+            limit.bound,
+            limit.least_ms,
+            limit.measured_ms,
+            limit.share_of_peak and 100 * limit.share_of_peak,
+        ]
+        for limit in report.limits
+    ]
+    headers = ["stage", "device", "GB", "GFLOP", "bound by", "least ms", "took ms", "% of peak"]
+    return Table("Distance to the limit, for a step on one rank", headers, rows)
+
+
+def trace_tables(report: Report) -> Iterator[Table]:
+    yield limit_table(report)
+    for alike in partition(
+        report.work, lambda stage: (stage == WHOLE_TRACE, report.work[stage].lacks_kernels)
+    ):
+        unit = "ms in the whole trace" if alike[0] == WHOLE_TRACE else "ms a step"
+        unit += " (kernels are missing)" if report.work[alike[0]].lacks_kernels else ""
+        yield from _work_tables({stage: report.work[stage] for stage in alike}, unit)
+    for stage, work in report.work.items():
+        place = one_step_of(stage) + (" (kernels are missing)" if work.lacks_kernels else "")
+        yield _operator_table(place, work)
+        yield _kernel_table(f"Top {'kernel' if work.gpu else 'operator'}s in {place}", work.kernels, work)
+        layer = _kernel_table(
+            f"One layer's kernels in order, with all layers' time in {place}", work.layer, work
+        )
+        yield replace(layer, is_whole=True)
+
+
+def _work_tables(work: Mapping[str, Work], unit: str) -> Iterator[Table]:
+    gpus = {stage: one.gpu for stage, one in work.items() if one.gpu}
+    rows: list[list[Cell]] = [
+        [
+            stage,
+            g.busy_ms,
+            None if work[stage].lacks_kernels else g.idle_ms,
+            g.compute_ms,
+            g.communication_ms,
+            g.exposed_communication_ms,
+        ]
         for stage, g in gpus.items()
     ]
-    yield Table("GPU, ms a step", ["stage", "busy", "idle", "compute", "communication", "exposed"], rows)
-    yield _by_stage("GPU idle, ms a step", "the host was in", {s: g.idle_ms_by_span for s, g in gpus.items()})
-    yield _by_stage("Work by kind, ms a step", "kind", {s: w.ms_by_kind for s, w in report.work.items()})
-    layers = {stage: work.ms_by_layer for stage, work in report.work.items()}
-    yield _by_stage("Layers, ms a step, with all inside each", "layer", layers)
-    yield from (_kernel_table(stage, work) for stage, work in report.work.items())
+    yield Table(f"GPU, {unit}", ["stage", "busy", "idle", "compute", "communication", "exposed"], rows)
+    yield _by_stage(
+        f"GPU idle, {unit}", "the host was in", {s: g.idle_ms_by_operator for s, g in gpus.items()}
+    )
+    yield _by_stage(f"Work by kind, {unit}", "kind", {stage: one.ms_by_kind for stage, one in work.items()})
+    layers = {stage: one.ms_by_layer for stage, one in work.items()}
+    yield _by_stage(f"Layers, {unit}, with all inside each", "layer", layers)
 
 
 def run_tables(report: Report) -> Iterator[Table]:
@@ -66,10 +111,32 @@ def run_tables(report: Report) -> Iterator[Table]:
 
 def file_table(report: Report) -> Table:
     rows: list[list[Cell]] = [
-        [t.file, t.kernels or None, t.gpu_busy_ms or None, t.gpu_span_ms or None, t.collectives or None]
+        [
+            t.file,
+            t.kernels or None,
+            t.gpu_busy_ms or None,
+            t.gpu_span_ms or None,
+            t.collectives or None,
+            t.layers,
+            f"{t.named_graph_kernels:,} of {t.graph_kernels:,}" if t.graph_kernels else None,
+            "; ".join(t.repairs),
+        ]
         for t in report.traces
     ]
-    return Table("Traces", ["file", "kernels", "GPU busy ms", "GPU span ms", "collectives"], rows)
+    return Table(
+        "Traces",
+        [
+            "file",
+            "kernels",
+            "GPU busy ms",
+            "GPU span ms",
+            "collectives",
+            "layers",
+            "named in graphs",
+            "mended",
+        ],
+        rows,
+    )
 
 
 def _sizes(sizes: Sizes) -> str:
@@ -86,14 +153,39 @@ def _by_stage(title: str, noun: str, times: Mapping[str, Mapping[str, float]]) -
     return Table(title, [noun, *times], [[name, *(ms.get(name) for ms in times.values())] for name in names])
 
 
-def _kernel_table(stage: str, work: Work) -> Table:
-    noun, total_ms = "kernel" if work.gpu else "operator", sum(work.ms_by_kind.values()) or 1
+def _operator_table(place: str, work: Work) -> Table:
+    total_ms = sum(work.ms_by_kind.values()) or 1
     return Table(
-        f"Top {noun}s in {one_step_of(stage)}",
-        [noun, "kind", "calls", "ms", "%"],
+        f"Top operators in {place}, by their kernels' time",
+        ["operator", "kernels", "ms", "%", "its longest shapes"],
         [
-            [k.name, k.kind, k.calls_per_step, k.ms_per_step, 100 * k.ms_per_step / total_ms]
-            for k in work.kernels
+            [
+                o.name,
+                o.kernels_per_step,
+                o.ms_per_step,
+                100 * o.ms_per_step / total_ms,
+                next(iter(o.ms_by_shapes), None),
+            ]
+            for o in work.operators
+        ],
+    )
+
+
+def _kernel_table(title: str, kernels: list[Kernel], work: Work) -> Table:
+    total_ms = sum(work.ms_by_kind.values()) or 1
+    return Table(
+        title,
+        ["kernel" if work.gpu else "operator", "kind", "calls", "ms", "%", "launched by"],
+        [
+            [
+                k.short_name,
+                k.kind,
+                k.calls_per_step,
+                k.ms_per_step,
+                100 * k.ms_per_step / total_ms,
+                k.operator,
+            ]
+            for k in kernels
         ],
     )
 

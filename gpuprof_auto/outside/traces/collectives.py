@@ -3,6 +3,7 @@
 import re
 
 from gpuprof_auto.outside.traces.columns import Column
+from gpuprof_auto.outside.traces.kernel_names import own_name
 from gpuprof_auto.outside.traces.model import ANNOTATION, KERNEL, OPERATOR, Trace
 
 _KERNEL = re.compile(
@@ -11,22 +12,17 @@ _KERNEL = re.compile(
     r"|(?-i:Ep(Dispatch|Combine))|mori_shmem"  # MORI
     r"|moe_?a2a|(ipc|ulysses)_a2a|a2a_(dispatch|combine)"  # TensorRT-LLM, FlashInfer, SGLang, pplx-garden
     r"|ipc_\w*(rsag|remote_push)|nvlink_(push|pull)|pair_push"  # FlashInfer, SGLang
-    r"|mooncake(::|\d+)(dispatch|combine)",
+    r"|(mooncake|\bep|int(er|ra)node(_ll)?)::(\w+_)?(dispatch|combine)",  # also DeepEP under other names
     re.IGNORECASE,
 )
 _ON_CPU = re.compile(r"gloo:|mpi:|\w+::shm_(all_?reduce|all_?gather|gather|reduce_scatter)")
 
 
-def without_templates(name: str) -> str:
-    """A template's arguments name every kind of thing. Nsight puts a nameless namespace in brackets too."""
-    return name.replace("<unnamed>", "").partition("<")[0]
-
-
 def is_collective(name: str) -> bool:
-    return bool(_ON_CPU.match(name) or _KERNEL.search(without_templates(name)))
+    return bool(_ON_CPU.match(name) or _KERNEL.search(own_name(name)))
 
 
 def find_collectives(trace: Trace) -> Column:
     """A mask of the collective kernels or, in a trace that has none, of the CPU's own collectives."""
-    on_gpu = trace.slices_of(KERNEL) & trace.named(lambda name: _KERNEL.search(without_templates(name)))
+    on_gpu = trace.slices_named(lambda name: _KERNEL.search(own_name(name)), KERNEL)
     return on_gpu if on_gpu.any() else trace.slices_of(ANNOTATION, OPERATOR) & trace.named(_ON_CPU.match)

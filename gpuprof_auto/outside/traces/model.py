@@ -96,6 +96,7 @@ class Trace:
     header: dict[str, Any] = field(default_factory=dict)
     is_raw: bool = False  # it has launches and GPU work, but nothing drawn between them
     repairs: Counter[str] = field(default_factory=Counter)  # how many of what were mended or lost
+    doubtful_links: Column = field(default_factory=lambda: np.empty(0, np.int64))  # their work had bad times
 
     def where(self, test: Callable[[Kind], object]) -> Column:
         return _spread(self.kinds.where(test), self.events.kind)
@@ -105,6 +106,13 @@ class Trace:
 
     def named(self, test: Callable[[str], object]) -> Column:
         return _spread(self.names.where(test), self.events.name)
+
+    def slices_named(self, test: Callable[[str], object], *categories: str) -> Column:
+        """Tests only the names that such slices have."""
+        mask, by_code = self.slices_of(*categories), np.zeros(len(self.names), bool)
+        for code in np.flatnonzero(np.bincount(self.events.name[mask])).tolist():
+            by_code[code] = bool(test(self.names.all[code]))
+        return np.asarray(mask & _spread(by_code, self.events.name))
 
     def time_range_ns(self, mask: Column | None = None) -> tuple[int, int]:
         first_ns, last_ns = 2**63 - 1, -(2**63)

@@ -5,12 +5,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from gpuprof_auto.outside.traces.tracks import Id, Tracks
+
 AXES = ("DP", "PP", "EP", "TP")  # in the order of sorting
 
 _SGLANG_AXES = re.compile(r"(?:^|(?<=-))TP-\d{1,9}(?:-(?:DP|PP|EP)-\d{1,9})*")
-_AXIS = re.compile(r"(?<![a-z])(DP|PP|EP|TP)-?(\d{1,9})", re.IGNORECASE)
+_AXIS = re.compile(r"(?<![a-z])(DP|PP|EP|TP)[-_]?(\d{1,9})", re.IGNORECASE)
 _VLLM_AXES = re.compile(r"(?:(?:dp|pp|tp|[dp]cp|ep)\d{1,9}_)+(?=rank)")
 _NUMBER = re.compile(r"(?<![a-z])rank[-_]?(\d{1,9})(?!\d)", re.IGNORECASE)
+_RANK_FOLDER = re.compile(r"(?:.*[-_.])?(?:rank|worker)[-_=]?(\d{1,9})", re.IGNORECASE)
+_AXES_FOLDER = re.compile(r"(?:(?:DP|PP|EP|TP)[-_]?\d{1,9}[-_]?){2,}|TP-\d{1,9}", re.IGNORECASE)
+_PROCESS_LABEL = re.compile(r"\[[^]]+\]")
 
 
 @dataclass(frozen=True)
@@ -26,11 +31,16 @@ class Origin:
     def from_name(cls, path: Path) -> "Origin":
         sglang = [*_SGLANG_AXES.finditer(path.name)][-1:]  # the prefix and ID are the user's
         found = sglang[0] if sglang else _VLLM_AXES.search(path.name)
-        axes = {axis.upper(): int(index) for axis, index in _AXIS.findall(found[0] if found else "")}
+        axes = axes_in(found[0] if found else "")
         if sglang:
             stage = path.name[sglang[0].end() :].partition(".")[0]
             return cls(path, axes, capture=path.name[: sglang[0].start()].rstrip("-") + stage)
         number = _NUMBER.search(path.name)
+        for folder in () if axes or number else reversed(path.absolute().parts[:-1]):
+            number = _RANK_FOLDER.fullmatch(folder)
+            axes = axes_in(folder) if _AXES_FOLDER.fullmatch(folder) or number else {}
+            if axes or number:
+                break
         return cls(path, axes, int(number[1]) if number else None)
 
     def with_header(self, header: dict[str, Any]) -> "Origin":
@@ -55,6 +65,11 @@ class Origin:
         return bool(self.axes) or self.number is not None
 
     @property
+    def is_front_end(self) -> bool:
+        """vLLM traces its API server too."""
+        return ".async_llm." in self.path.name
+
+    @property
     def label(self) -> str:
         if self.axes:
             return "-".join(
@@ -74,3 +89,14 @@ class Origin:
     @property
     def node_name(self) -> str:
         return self.host or self.path.absolute().parent.name
+
+
+def axes_in(text: str) -> dict[str, int]:
+    return {axis.upper(): int(index) for axis, index in _AXIS.findall(text)}
+
+
+def label_of_process(tracks: Tracks, pid: Id) -> str:
+    """Its rank in a merged trace: SGLang puts [TP00-DP01] before each pid, and we before each name."""
+    caption = tracks.processes.get(pid)
+    found = _PROCESS_LABEL.match(pid if isinstance(pid, str) else (caption and caption.name) or "")
+    return found[0] if found else ""

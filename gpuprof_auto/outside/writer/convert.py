@@ -1,14 +1,19 @@
 """One file, in any format that we read, to a Perfetto trace."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import check_output
+from gpuprof_auto.outside.graphs.library import GraphLibrary
+from gpuprof_auto.outside.readers.archives import file_on_disk
 from gpuprof_auto.outside.readers.formats import read_trace
 from gpuprof_auto.outside.traces.model import Trace
 from gpuprof_auto.outside.traces.window import WHOLE, TimeWindow, parse_bound, resolve_window
 from gpuprof_auto.outside.writer.draw import draw
+from gpuprof_auto.outside.writer.graph_names import add_graph_names
 from gpuprof_auto.outside.writer.json_writer import open_writer
 
 FORMATS = ("object", "array")
@@ -24,20 +29,28 @@ class Written(NamedTuple):
 
 
 def convert(
-    source: Path, output: Path | None, start: str | float | None, end: str | float | None, form: str
+    source: Path,
+    output: Path | None,
+    start: str | float | None,
+    end: str | float | None,
+    form: str,
+    graph_captures: Sequence[Path] = (),
 ) -> Written:
     if form not in FORMATS:
         raise InputError(f"bad format {form!r}: expected {' or '.join(FORMATS)}")
     bounds = parse_bound("start", start), parse_bound("end", end)
     is_unnamed = output is None
     if is_unnamed and not source.is_dir():
-        output = source.with_name(source.name.removesuffix(".gz") or "trace").with_suffix(".trace.json.gz")
-    if output is not None and source.exists():
-        check_output(output, [source])
-    trace = read_trace(source)
+        name = re.sub(r"\.(gz|zst|zip)$", "", source.name) or "trace"
+        output = file_on_disk(source).with_name(name).with_suffix(".trace.json.gz")
+    if output is not None and file_on_disk(source).exists():
+        check_output(output, [file_on_disk(source), *graph_captures])
+    graphs, trace = GraphLibrary(graph_captures), read_trace(source)
+    add_graph_names(trace, source, graphs)
+    graphs.check_given()
     assert output is not None
     window = resolve_window(trace, *bounds)
-    notes = [f"{source}: {repair}" for repair in trace.describe_repairs()]
+    notes = [f"{source}: {repair}" for repair in trace.describe_repairs()] + graphs.problems
     if bounds[0] and bounds[0].value and window.start_ns == WHOLE.start_ns:
         first_us = trace.time_range_ns()[0] // 1000
         notes.append(f"the start cuts nothing: times are on the trace's own clock, from {first_us} us")

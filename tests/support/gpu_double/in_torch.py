@@ -26,6 +26,7 @@ def install(kind="cuda", gpu=None):
         _replace(module, name, getattr(gpu, name))
     _replace(module, "device", gpu.on_device)
     _replace(module, "is_initialized", lambda: True)
+    _replace(module, "get_device_name", lambda device=None: "NVIDIA H200")
     _replace(module, "device_count", lambda: 2)
     _replace(
         module, "memory_reserved", lambda device: sum(w.stream.startswith(f"{device}:") for w in gpu.work)

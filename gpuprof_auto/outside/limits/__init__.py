@@ -1,0 +1,1 @@
+"""How fast the hardware could run a step, from the model's shape and the device's peaks."""
