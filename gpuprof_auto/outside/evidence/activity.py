@@ -31,6 +31,7 @@ class Activity:
 @dataclass(frozen=True)
 class Logged(Activity):
     pauses: dict[str, Cover]  # by name
+    cpu_ns: Column  # by step; 0 where it is not known
     waits: Cover  # for other ranks, as far as torch.distributed did the waiting
     put_aside: Cover  # asleep, or taking new weights
     stacks: list[StackSample]
@@ -39,7 +40,20 @@ class Logged(Activity):
     @classmethod
     def without_pauses(cls, a: Activity) -> "Logged":
         never = Cover(a.steps.start_ns[:0], a.steps.end_ns[:0])
-        return cls(a.member, a.steps, a.spans, a.roles, a.has_spans, a.zero_unix_ns, {}, never, never, [], [])
+        return cls(
+            a.member,
+            a.steps,
+            a.spans,
+            a.roles,
+            a.has_spans,
+            a.zero_unix_ns,
+            {},
+            0 * a.steps.end_ns,
+            never,
+            never,
+            [],
+            [],
+        )
 
 
 @dataclass(frozen=True)

@@ -15,15 +15,15 @@ _FIRST_WORK = 0.02  # of a step's time in kernels
 _NOT_THE_PROGRAM = re.compile(r"<|(.*/)?(torch|gpuprof_auto)/|contextlib\.py|nn\.Module")
 
 
-def end_of_earlier_work_ns(work: Events, launch_ns: Column) -> int:
+def end_of_earlier_work_ns(work: Events, queued_ns: Column) -> int:
     """Of a piece's first step; 0 if there was none.
 
     A profiler does not record the kernels that were launched before it began. The first that it does record
     wait behind them, on a GPU that looks idle.
     """
     order = np.argsort(work.start_ns, kind="stable")
-    work, launch_ns = work[order], launch_ns[order]
-    free_ns = np.maximum(np.r_[launch_ns[:1], np.maximum.accumulate(work.end_ns)[:-1]], launch_ns)
+    work, queued_ns = work[order], queued_ns[order]
+    free_ns = np.maximum(np.r_[queued_ns[:1], np.maximum.accumulate(work.end_ns)[:-1]], queued_ns)
     is_early = np.cumsum(work.duration_ns) - work.duration_ns <= _FIRST_WORK * work.duration_ns.sum()
     return int(work.start_ns[is_early & (work.start_ns - free_ns > _LEAST_WAIT_NS)].max(initial=0))
 

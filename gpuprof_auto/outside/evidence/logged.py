@@ -35,6 +35,7 @@ def read_logged(member: Member, log: StepLog) -> Logged | None:
         > (_first_whole_ns(spans) if len(spans) > _SMALLEST_RING else 0),
         zero_unix_ns=log.header.unix_minus_monotonic_ns,
         pauses=pauses_by_name(log),
+        cpu_ns=records["cpu_ns"].clip(min=0),
         waits=Cover(waits["start_ns"], waits["end_ns"]),
         put_aside=_put_aside(log, roles, int(steps.end_ns.max())),
         stacks=[StackSample(int(s["start_ns"]), s["text"].decode(errors="replace")) for s in log.stacks],

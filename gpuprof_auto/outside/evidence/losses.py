@@ -81,7 +81,9 @@ def steps_that_lack_kernels(
     for stage in set(steps.stage.tolist()) - {OTHER}:
         alike = steps.stage == stage
         lacks |= alike & (kernels < _LEAST_OF_USUAL * np.quantile(kernels[alike], 0.75, method="higher"))
-    return np.asarray(lacks | ((kernels == 0) & (steps.batch_size != 0)))
+    wall_ns = steps.end_ns - steps.start_ns
+    is_stub = (steps.stage == OTHER) & (2 * wall_ns < np.median(wall_ns))  # as torch's last step is
+    return np.asarray(lacks | ((kernels == 0) & (steps.batch_size != 0) & ~is_stub))
 
 
 def check_launches(trace: Trace) -> list[Losses]:

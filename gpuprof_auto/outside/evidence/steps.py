@@ -54,13 +54,14 @@ class Steps:
     @classmethod
     def of(
         cls,
+        device_start_ns: Column | None = None,
         device_end_ns: Column | None = None,
         launched_ns: Column | None = None,
         reports_idleness: bool = False,
         ready_ns: Column | int = 0,
         **columns: Column,
     ) -> "Steps":
-        """Works the timeline out. Where the first two are absent or 0, it follows from the other times.
+        """Works the timeline out. Where the first three are absent or 0, it follows from the other times.
 
         Until `ready_ns`, a step is held up by the start of a profiler.
         """
@@ -70,7 +71,8 @@ class Steps:
         done_ns = np.where(is_on_device, np.maximum(device_end_ns, end_ns), end_ns)
         free_ns = np.r_[start_ns[:1], done_ns[:-1]]
         # After a step that was not timed on the GPU, only this one's own start there is known.
-        free_ns = np.where(np.roll(is_on_device, 1) | ~is_on_device, free_ns, device_end_ns - device_ns)
+        device_start_ns = device_end_ns - device_ns if device_start_ns is None else device_start_ns
+        free_ns = np.where(np.r_[True, is_on_device][:-1] | ~is_on_device, free_ns, device_start_ns)
         began_ns = np.where(is_on_device, free_ns.clip(start_ns, done_ns), start_ns)
         began_ns = np.where(ready_ns, np.clip(ready_ns, began_ns, done_ns), began_ns)
         launched_ns = end_ns if launched_ns is None else np.where(launched_ns > 0, launched_ns, end_ns)

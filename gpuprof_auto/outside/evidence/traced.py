@@ -132,10 +132,13 @@ class _Reader:
         start_ns, work = self._labelled.start_ns, self._work
         ready_ns = np.zeros(len(start_ns), np.int64)
         setting_up = self._trace.events[self._trace.slices_named(lambda name: "Buffer" in name, "overhead")]
+        calls = self._trace.events[self._process.call]
+        has_returned = (self._process.call != NOT_FOUND) & ~np.isin(calls.start_ns, self._syncs.start_ns)
+        queued_ns = np.where(has_returned, calls.end_ns, self._launch_ns)
         for step in np.flatnonzero(np.diff(self._piece_at(start_ns), prepend=-1)).tolist():
             if (rows := self._step_of_work == step).any():
                 set_up_ns = setting_up.end_ns[setting_up.end_ns <= work.start_ns[rows].min()].max(initial=0)
-                ready_ns[step] = max(end_of_earlier_work_ns(work[rows], self._launch_ns[rows]), set_up_ns)
+                ready_ns[step] = max(end_of_earlier_work_ns(work[rows], queued_ns[rows]), set_up_ns)
         return ready_ns
 
     def _steps(self, busy_ns: Column, ready_ns: Column) -> Steps:
@@ -146,6 +149,7 @@ class _Reader:
         return Steps.of(
             device_end_ns=np.maximum.accumulate(self._latest_by_step(self._work.end_ns) * is_timed)
             * is_timed,
+            device_start_ns=self._first_work_ns(),
             launched_ns=self._latest_by_step(self._launch_ns),
             ready_ns=ready_ns,
             number=np.array(numbers if len(numbers) == len(stage) else range(1, len(stage) + 1)),
@@ -179,9 +183,7 @@ class _Reader:
         """What the kernels leave of each step's place on the timeline, and the step of each stretch."""
         work, start_ns, end_ns = self._work, steps.done_ns - steps.cycle_ns, steps.done_ns
         if self._marked is None:  # the program may not have begun, or may be over
-            start_ns = np.maximum(
-                start_ns, self._last_ns - self._latest_by_step(self._last_ns - work.start_ns)
-            )
+            start_ns = np.maximum(start_ns, self._first_work_ns())
             end_ns = self._latest_by_step(work.end_ns)
         rows = np.flatnonzero((steps.device_ns >= 0) & (end_ns > start_ns))
         if not len(rows):
@@ -283,6 +285,9 @@ class _Reader:
 
     def _by_step(self, step: Column, amount: Column) -> Column:
         return np.bincount(step + 1, amount, len(self._labelled.stage) + 1)[1:].astype(np.int64)
+
+    def _first_work_ns(self) -> Column:
+        return np.asarray(self._last_ns - self._latest_by_step(self._last_ns - self._work.start_ns))
 
     def _latest_by_step(self, time_ns: Column) -> Column:
         """Of a time for each piece of work; 0 for a step that has none."""

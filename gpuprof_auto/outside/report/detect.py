@@ -86,7 +86,7 @@ class _Detector:
         step, gap = (began_ns, steps.done_ns), (began_ns - steps.lull_ns, began_ns)
         self._time_ns = steps.time_ns - log.put_aside.within(*step)
         # A pause costs nothing while the GPU has work.
-        paused_ns = np.minimum(self._longest_pause_ns(*step), steps.time_ns - steps.tail_ns)
+        paused_ns = np.minimum(self._longest_pause_ns(*step, log.cpu_ns), steps.time_ns - steps.tail_ns)
         unpaused_ns = self._time_ns - paused_ns
         self._expected_ns = expected_times(steps, unpaused_ns)
         self._gap_ns = steps.lull_ns - log.put_aside.within(*gap)
@@ -214,10 +214,14 @@ class _Detector:
         stacks = self._log.stacks if reason.cause == "unknown" else []
         return Stalled(self._log.member, reason, found, self._log.zero_unix_ns, stacks)
 
-    def _longest_pause_ns(self, start_ns: Column, end_ns: Column) -> Column:
+    def _longest_pause_ns(self, start_ns: Column, end_ns: Column, cpu_ns: Column | int = 0) -> Column:
         """Pauses nest, as a collection does in a compilation, so they cannot be added up."""
-        covers = self._log.pauses.values()
-        return np.asarray(np.max([0 * start_ns, *(c.within(start_ns, end_ns) for c in covers)], axis=0))
+        within_ns = {name: cover.within(start_ns, end_ns) for name, cover in self._log.pauses.items()}
+        if step_log.CPU_WAIT in within_ns:  # the waits of several steps are logged as one, over their work
+            within_ns[step_log.CPU_WAIT] = np.minimum(
+                within_ns[step_log.CPU_WAIT], end_ns - start_ns - cpu_ns
+            )
+        return np.asarray(np.max([0 * start_ns, *within_ns.values()], axis=0))
 
 
 def is_stall(time_ns: Column, expected_ns: Column) -> Column:

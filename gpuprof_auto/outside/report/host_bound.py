@@ -16,6 +16,7 @@ from gpuprof_auto.settings.windows import STAGES
 
 _HOST_BOUND_SHARE = 0.2
 _MOST_OWNERS = 3
+_UNMARKED = " For most of that the host was in no span or operator; a trace with stacks would name the code."
 _LEAST_HOST_NS = 0.2e6  # below this, it is our own spans that are measured
 
 
@@ -106,10 +107,10 @@ def _owners_in_trace(gpu: Gpu) -> str:
     """The span that has most of it, where that says anything, and the operators or frames."""
     by_span = _idle_for_the_host(gpu)
     code = [(name, ms) for name, ms in gpu.idle_ms_by_operator.items() if name not in gpu.idle_ms_by_span]
-    if 2 * sum(ms for _, ms in code) < sum(by_span.values()):
-        return _owner(by_span)
-    named = ", ".join(f"{name} ({in_ms(ms * 1e6)})" for name, ms in code[:_MOST_OWNERS])
     is_in_a_span = max(by_span, key=by_span.__getitem__, default=IN_STEP) not in (IN_STEP, BETWEEN_STEPS)
+    if 2 * sum(ms for _, ms in code) < sum(by_span.values()):
+        return _owner(by_span) if is_in_a_span else _UNMARKED
+    named = ", ".join(f"{name} ({in_ms(ms * 1e6)})" for name, ms in code[:_MOST_OWNERS])
     return f"{_owner(by_span) if is_in_a_span else ''} Meanwhile the host was longest in {named}."
 
 

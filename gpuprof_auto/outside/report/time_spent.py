@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from itertools import islice
 
+from gpuprof_auto.outside.evidence.kinds import COMMUNICATION
 from gpuprof_auto.outside.report.finding import Finding, capture_command
 from gpuprof_auto.outside.report.limits import MEMORY, Limit
 from gpuprof_auto.outside.report.work import WHOLE_TRACE, Work, one_step_of
@@ -61,6 +62,10 @@ def _by_kind(stage: str, work: Work, has_limit: bool) -> Finding:
     if has_operators:
         noun, name, ms = "operator", work.operators[0].name, work.operators[0].ms_per_step
     next_steps = [f"Begin with that {noun}."]
+    if next(iter(work.ms_by_kind)) == COMMUNICATION:
+        next_steps = ["Communication includes waiting for late ranks: try gpuprof ranks."]
+    elif work.gpu and work.gpu.idle_ms > work.gpu.busy_ms:
+        next_steps = ["There is more to win in its idle time."]
     if work.gpu and not has_operators and work.replayed_share > _MOST_UNNAMED:
         next_steps = [
             "To name the operators in its graphs, give --graph-capture, or use gpuprof-run --record-graphs."

@@ -43,10 +43,10 @@ def sparse(path):
         ("config.json", b'{"hidden_size": 256}', 'it has no "traceEvents" list'),
         ("list.json", b"[1, 2]", "it holds no events"),
         ("notes.txt", b"hello", "expected a torch trace in JSON, an RPD file or an Nsight"),
-        ("traces.zip", b"PK\3\4...", "unpack it first"),
+        ("traces.zip", b"PK\3\4...", "damaged or cut short"),
         ("my run.nsys-rep", b"\0\1", "nsys export --type sqlite 'my run.nsys-rep'"),
         ("other.db", database("create table users (name)"), "some other SQLite database"),
-        ("results.db", database("create table rocpd_kernel_dispatch_0a1b (id)"), "rocprofv3's rocpd"),
+        ("results.db", database("create table rocpd_kernel_dispatch_0a1b (id)"), "without its views"),
         (
             "odd.rpd",
             database("create table rocpd_op (id)", "insert into rocpd_op values (1)"),
