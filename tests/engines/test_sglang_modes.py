@@ -111,7 +111,9 @@ def test_a_decode_server(run, tiny_llama):
     flags += " --disaggregation-decode-retraction-backup=cpu_tensor"  # its default needs CUDA
     with serving(run, tiny_llama, flags, "decode:5") as server:
         before = own_tokens(server)
-        together(*(partial(server.generate, [5, 6, room], 20, bootstrap_room=room) for room in (7, 8)))
+        # That host is SGLang's word for no transfer, as in its own warm-up. Nothing connects to it.
+        generate = partial(server.generate, bootstrap_host="2.2.2.2", bootstrap_port=1)
+        together(*(partial(generate, [5, 6, room], 20, bootstrap_room=room) for room in (7, 8)))
         counted = since(before, own_tokens(server))
         server.stop()
     (rank,), (log,) = run.manifest["ranks"], logs_by_rank(run)
@@ -125,7 +127,7 @@ def test_the_warm_up_of_the_rust_server_is_no_step(run, tiny_llama):
     with serving(run, tiny_llama, "", "prefill:1", SGLANG_RUST_SERVER="1") as server:
         server.call("/health_generate")
         server.generate([5, 6, 7, 8, 9], 8)
-        server.generate([10, 11, 12], 8)
+        server.generate([20, 21, 22], 8)
         server.stop()
     assert run.trace().steps == ["step[EXTEND bs=1 toks=5]"]
     assert run.manifest["ranks"][0]["tokens"] == {"prefill": 8, "decode": 14}

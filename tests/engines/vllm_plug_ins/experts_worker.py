@@ -1,5 +1,6 @@
 """vLLM's CPU worker, with the two collectives that experts over replicas need and it lacks."""
 
+import amx  # noqa: F401
 import torch
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.v1.worker.cpu_worker import CPUWorker

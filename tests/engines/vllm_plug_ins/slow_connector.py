@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import amx  # noqa: F401
 from vllm.distributed.kv_transfer.kv_connector.v1.decode_bench_connector import DecodeBenchConnector
 
 _asked = Counter()

@@ -227,7 +227,7 @@ def test_a_folder_with_other_things_in_it_can_be_merged_again(project):
     [
         ("absent -o out.json", "absent does not exist"),
         ("empty -o out.json", "empty holds no traces"),
-        ("a-TP-0.json notes.txt -o out.json", "notes.txt: expected a torch trace"),
+        ("notes.txt -o out.json", "notes.txt: expected a torch trace"),
         (". -o a-TP-0.json", "would replace an input"),
     ],
 )

@@ -42,7 +42,7 @@ def sparse(path):
         ("no-events.json", b'{"traceEvents": []}', "it holds no events"),
         ("config.json", b'{"hidden_size": 256}', 'it has no "traceEvents" list'),
         ("list.json", b"[1, 2]", "it holds no events"),
-        ("notes.txt", b"hello", "expected a torch trace in JSON, an RPD file or an Nsight"),
+        ("notes.txt", b"hello", "expected a torch trace in JSON, an RPD or rocpd file, or an Nsight"),
         ("traces.zip", b"PK\3\4...", "damaged or cut short"),
         ("my run.nsys-rep", b"\0\1", "nsys export --type sqlite 'my run.nsys-rep'"),
         ("other.db", database("create table users (name)"), "some other SQLite database"),

@@ -19,7 +19,7 @@ def report_of(path):
 
 
 def only_finding(path):
-    (finding,) = report_of(path).findings
+    (finding,) = (one for one in report_of(path).findings if one.kind != "time_spent")
     return finding
 
 
