@@ -1,4 +1,4 @@
-"""A two-layer Llama with seeded weights, which every engine loads in a moment."""
+"""A two-layer Llama with seeded weights, which every engine loads in a moment; and a real shape."""
 
 import json
 
@@ -20,6 +20,16 @@ CONFIG = {
     "bos_token_id": 1,
     "eos_token_id": 2,
     "tie_word_embeddings": False,
+}
+QWEN3_8B = {
+    "model_type": "qwen3",
+    "num_hidden_layers": 36,
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "intermediate_size": 12288,
+    "vocab_size": 151936,
 }
 
 

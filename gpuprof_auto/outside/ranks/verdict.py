@@ -169,7 +169,7 @@ def _entry(opinion: Opinion) -> RankVerdict:
     cost_ns = opinion.cost_ns if opinion.is_slow else 0
     return RankVerdict(
         rank=member.rank.number,
-        label=member.rank.label,
+        label=member.rank.label if member.is_named else "unnamed",
         host=member.host,
         path=str(member.place),
         slow=opinion.is_slow,

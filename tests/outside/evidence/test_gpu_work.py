@@ -5,7 +5,7 @@ import pytest
 from gpuprof_auto import rpd_to_chrome_trace
 from gpuprof_auto.outside.evidence.kinds import is_compute, kind_of_work
 from gpuprof_auto.outside.evidence.sources import Sources
-from gpuprof_auto.outside.report.build import build_report
+from tests.support.answers import report_of
 from tests.support.gpu_double import gpu_double
 from tests.support.programs import Trace
 from tests.support.traced_jobs import Job
@@ -19,17 +19,13 @@ EXCHANGES = """
     mori::moe::EpCombineInterNodeV1Kernel mori_shmem_barrier_all_block moe_comm::moeA2ACombineKernel
     ipc_rsag_kernel ipc_topo_rsag8_kernel ipc_tp2_remote_push_kernel ulysses_a2a_kernel nvlink_push_kernel
     <unnamed>::nvlink_pull_kernel ipc_a2a::copy_kernel pair_push_kernel mooncake::dispatch mooncake::combine
-    _ZN8mooncake8dispatchILi3EEEvPv a2a_dispatch_send_kernel a2a_combine_recv_kernel
+    a2a_dispatch_send_kernel a2a_combine_recv_kernel
 """
 
 
 def only_process(path):
     ((_, (traced,)),) = Sources([path]).traces()
     return traced
-
-
-def report_of(path):
-    return build_report(Sources([path]))[0]
 
 
 def call(name, ts, dur=1, link=0):
@@ -42,6 +38,7 @@ def kernel(ts, dur, link, name="gemm", category="kernel"):
 
 def test_every_family_of_exchanges_is_communication():
     assert [n for n in EXCHANGES.split() if kind_of_work(f"void {n}<8>(int*)") != "communication"] == []
+    assert kind_of_work("_ZN8mooncake8dispatchILi3EEEvPv") == "communication"
     for name in ("flash_fwd_splitkv_combine_kernel", "prepDispatchIndices", "triton_poi_fused_0a2a3"):
         assert kind_of_work(name) != "communication"
 

@@ -3,19 +3,14 @@
 import numpy as np
 import pytest
 
-from gpuprof_auto.outside.evidence.sources import Sources
-from gpuprof_auto.outside.report.build import build_report
 from gpuprof_auto.rundir.names import Rank
 from tests.support import simulated_traces
+from tests.support.answers import report_of
 from tests.support.programs import RunFolder
 from tests.support.simulated_logs import FORWARD, SCHEDULE, Log, in_lockstep, jittered, write_ranks
 from tests.support.simulated_traces import ALL_REDUCE, LAYERS, Kernel
 from tests.support.snippets import TOKEN_LOOP
 from tests.support.traces import event, write_trace
-
-
-def report_of(path):
-    return build_report(Sources([path]))[0]
 
 
 def only_finding(path):

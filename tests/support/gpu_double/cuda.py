@@ -93,6 +93,7 @@ class Gpu:
         self.starts_early = False  # in the trace, the kernel after a collective begins soon after that does
         self.loses_graph_kernels = False
         self._streams, self._latest, self._queued = {}, {}, deque()
+        self._captured = []
         self._host_calls = []  # a name, a start, an end, and the work that it launched
 
     def called(self, name):
@@ -138,6 +139,15 @@ class Gpu:
         before, self.device = self.device, device
         yield
         self.device = before
+
+    @contextmanager
+    def graph(self):
+        """Launches inside it run nothing. It yields their kernels, for `replay`."""
+        self._note_call("cudaStreamBeginCapture")
+        self.is_capturing, self._captured = True, []
+        yield self._captured
+        self.is_capturing = False
+        self._note_call("cudaStreamEndCapture")
 
     def launch(self, kernel, host_ns=0, device=None):
         self._launch("cudaLaunchKernel", [kernel], host_ns, device)
@@ -187,9 +197,18 @@ class Gpu:
                     before = work
         return events
 
+    def _note_call(self, call):
+        began_ns = self.clock.now_ns()
+        self.clock.sleep(1000)
+        self._host_calls.append((call, began_ns, self.clock.now_ns(), []))
+
     def _launch(self, call, kernels, host_ns, device):
         """`host_ns` is the host's own work, which comes before the call."""
         self.clock.sleep(host_ns)
+        if self.is_capturing:
+            self._captured += kernels
+            self._note_call(call)
+            return
         device, began_ns = self.device if device is None else device, self.clock.now_ns()
         stream = self._streams.get(device) or Stream(self, device)
         if len(self._queued) == MOST_QUEUED:

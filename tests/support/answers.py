@@ -1,0 +1,23 @@
+"""What the commands would say, without the time that it takes to start them."""
+
+from gpuprof_auto.outside.evidence.sources import Sources
+from gpuprof_auto.outside.graphs.library import GraphLibrary
+from gpuprof_auto.outside.ranks.jury import judge_ranks
+from gpuprof_auto.outside.report.build import build_report
+from gpuprof_auto.outside.report.limits import Given
+
+
+def report_of(*paths, graph_capture=None, **given):
+    sources = Sources(paths, GraphLibrary([graph_capture] if graph_capture else []))
+    report = build_report(sources, Given(**given))[0]
+    sources.graphs.check_given()
+    return report
+
+
+def ranks_of(*paths):
+    return judge_ranks(Sources(paths))
+
+
+def sentence_of(report, kind):
+    (finding,) = (one for one in report.findings if one.kind == kind)
+    return f"{finding.sentence} {finding.next_step}"
