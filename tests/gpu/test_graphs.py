@@ -6,29 +6,29 @@ from tests.support.gpu_double import gpu_double
 from tests.support.transformers_programs import LOAD
 
 ON_THE_DOUBLE = """
-    from torch.utils._python_dispatch import TorchDispatchMode
     from tests.support.gpu_double.cuda import Kernel
 
     DEVICE = "cpu"
-    KERNELS = {torch.ops.aten.mm.default: "gemm_kernel", torch.ops.aten.silu.default: "silu_kernel"}
 
-    class Launching(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args, kwargs=None):
-            if operator in KERNELS:
-                gpu.launch(Kernel(KERNELS[operator], 100_000))
-            return operator(*args, **kwargs or {})
+    def operator(name, kernel):
+        def launch(*tensors):
+            with torch._C._profiler._RecordFunctionFast(name, list(tensors)):
+                gpu.launch(Kernel(kernel, 100_000), host_ns=100_000)
+            return tensors[0]
+        return launch
+
+    mm, silu = operator("aten::mm", "gemm_kernel"), operator("aten::silu", "silu_kernel")
 
     def capture(run):
-        with Launching():
+        run()
+        with gpu.graph() as kernels:
             run()
-            with gpu.graph() as kernels:
-                run()
         return lambda: gpu.replay(kernels)
 """
 ON_A_GPU = """
     import torch
 
-    DEVICE = "cuda"
+    DEVICE, mm, silu = "cuda", torch.mm, torch.nn.functional.silu
 
     def capture(run):
         run()
@@ -38,7 +38,7 @@ ON_A_GPU = """
 """
 ENGINE = """
     class Layer(torch.nn.Linear):
-        def forward(self, x): return torch.nn.functional.silu(x @ self.weight)
+        def forward(self, x): return silu(mm(x, self.weight))
 
     class Model(torch.nn.Module):
         def __init__(self):
@@ -95,7 +95,11 @@ def test_one_run_names_the_kernels_in_its_graphs(project, write_engine, device):
 
 
 def test_graphs_are_not_recorded_under_the_programs_own_profiler(project, write_engine):
-    write_engine(gpu_double(), ON_THE_DOUBLE, "(own := torch.profiler.profile()).start()")
+    write_engine(
+        gpu_double(),
+        ON_THE_DOUBLE,
+        "import atexit; (own := torch.profiler.profile()).start(); atexit.register(own.stop)",
+    )
     run = project.profile("--probes probes.toml --record-graphs")
     assert (run.stdout, run.warnings) == ("served\n", ["graphs-not-recorded"])
     assert not (run.directory / "graph_capture_profile").exists()

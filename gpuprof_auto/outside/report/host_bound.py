@@ -89,7 +89,9 @@ def _by_the_traces(work: Mapping[str, Work], steps: Steps | None) -> Iterator[Fi
         return
     idle = f"the GPU is idle for {gpu.idle_share:.0%} of {one_step_of(stage)}"
     if 2 * sum(_idle_for_the_host(gpu).values()) >= gpu.idle_ms:
-        advice = f"{_shorten(steps, gpu)}. A profiler slows the host; gpuprof-run --light does so less."
+        advice = (
+            f"{_shorten(steps, work[stage])}. A profiler slows the host; gpuprof-run --light does so less."
+        )
         yield Finding("host_bound", f"Host-bound while profiled: {idle}.{_owners_in_trace(gpu)}", advice)
     else:
         yield Finding(
@@ -118,8 +120,9 @@ def _idle_for_the_host(gpu: Gpu) -> dict[str, float]:
     return {span: ms for span, ms in gpu.idle_ms_by_span.items() if not waits_for_gpu(span)}
 
 
-def _shorten(steps: Steps | None, gpu: Gpu | None = None) -> str:
-    uses_graphs = bool(steps and steps.graph_replays.any())
+def _shorten(steps: Steps | None, work: Work | None = None) -> str:
+    gpu = _whole_gpu(work)
+    uses_graphs = bool(steps and steps.graph_replays.any()) or bool(work and work.replayed_share)
     in_operators_ms = sum(ms for name, ms in gpu.idle_ms_by_operator.items() if "::" in name) if gpu else 0
     if gpu and 2 * in_operators_ms > gpu.idle_ms and not uses_graphs:
         return "Launch those operators from CUDA graphs, or give each launch more work with a larger batch"

@@ -8,7 +8,7 @@ import pytest
 
 from gpuprof_auto.errors import InputError
 from tests.support import perfetto
-from tests.support.answers import report_of
+from tests.support.answers import report_of, sentence_of
 from tests.support.traces import converted, event, write_trace
 
 # An operator, its shapes, its kernel, and that kernel's microseconds.
@@ -152,3 +152,8 @@ def test_a_real_capture_of_another_model_gives_no_names(real_traces, tmp_path):
     report = report_of(tmp_path / shutil.copy(folder / "sglang-mi300x-decode.json.gz", tmp_path))
     assert report.traces[0].named_graph_kernels == 0
     assert any("matches its replays" in note for note in report.notes)
+
+
+def test_a_trace_with_replays_is_not_told_to_turn_graphs_on(tmp_path):
+    advice = sentence_of(report_of(write_trace(tmp_path / "t.json", replays(WHOLE))), "host_bound")
+    assert "graphs" not in advice
