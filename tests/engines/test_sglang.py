@@ -13,6 +13,8 @@ from gpuprof_auto import engines
 from tests.engines import sglang
 from tests.engines.downloads import SMOL_MODEL
 from tests.support import perfetto
+from tests.support.answers import decode_bytes
+from tests.support.models import MULTIPLIED_WEIGHTS
 from tests.support.nvtx import COLORS
 from tests.support.programs import RunFolder
 
@@ -120,6 +122,8 @@ def test_server_gives_the_same_tokens_and_exactly_the_steps_asked_for(
     assert len(manifest["merges"]) == 22 * (len(ranks) > 1)
     for log in run.step_logs:  # the first prompt, and then one more token a step
         assert log.steps["context"][:6].tolist() in ([], [5, 6, 7, 8, 9, 10])
+    if "--pp-size=2" not in flags:
+        assert decode_bytes(run) == pytest.approx(2 * MULTIPLIED_WEIGHTS / len(ranks), rel=0.03)
     numbers = steps_of(run)
     for rank in ranks:
         assert run.trace(f"id-{rank}-EXTEND").steps == [

@@ -6,6 +6,8 @@ import pytest
 
 from tests.engines import vllm
 from tests.support import perfetto
+from tests.support.answers import decode_bytes
+from tests.support.models import MULTIPLIED_WEIGHTS
 from tests.support.programs import RunFolder
 
 pytestmark = pytest.mark.engines
@@ -58,6 +60,7 @@ def test_offline(project, tiny_llama, mode):
     assert counts["model.layers.1.self_attn"] == (3 if mode == "eager" else 0)
     phases = ["init_distributed", "load_weights", "measure_memory", "memory_pool", "warm_up"]
     assert [phase["name"] for phase in manifest["phases"]] == [f"startup.{name}" for name in phases]
+    assert decode_bytes(run) == pytest.approx(2 * MULTIPLIED_WEIGHTS, rel=0.04)
 
 
 def test_server_with_two_ranks_keeps_its_captures_through_a_shutdown(tiny_llama, tmp_path, nvtx_listener):

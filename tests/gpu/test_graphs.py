@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.gpu_double import gpu_double
+from tests.support.models import MULTIPLIED_WEIGHTS
 from tests.support.transformers_programs import LOAD
 
 ON_THE_DOUBLE = """
@@ -109,7 +110,6 @@ def test_a_run_needs_no_flag_for_its_limit(project, tiny_llama):
     project.write("main.py", gpu_double(), LOAD, "generate(4, max_new_tokens=8, min_new_tokens=8)")
     report = project.profile("", "python", "main.py", tiny_llama).json("report")
     (limit,) = (one for one in report["limits"] if one["stage"] == "decode")
-    weights = 2 * (256 * (256 + 128 + 128 + 256) + 3 * 256 * 512) + 1024 * 256
     cache = 2 * 8 * (2 * 2 * 128)  # requests, their mean context, and a token's values
     assert (limit["device"], limit["bound"]) == ("NVIDIA H200", "memory")
-    assert limit["bytes"] == pytest.approx(4 * (weights + cache), rel=0.002)
+    assert limit["bytes"] == pytest.approx(4 * (MULTIPLIED_WEIGHTS + cache), rel=0.002)

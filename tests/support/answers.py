@@ -21,3 +21,9 @@ def ranks_of(*paths):
 def sentence_of(report, kind):
     (finding,) = (one for one in report.findings if one.kind == kind)
     return f"{finding.sentence} {finding.next_step}"
+
+
+def decode_bytes(run):
+    """A CPU has no peaks, so a GPU is named."""
+    (limit,) = (one for one in report_of(run.directory, device="H200").limits if one.stage == "decode")
+    return limit.bytes

@@ -21,6 +21,7 @@ CONFIG = {
     "eos_token_id": 2,
     "tie_word_embeddings": False,
 }
+MULTIPLIED_WEIGHTS = 2 * (256 * (256 + 128 + 128 + 256) + 3 * 256 * 512) + 1024 * 256
 QWEN3_8B = {
     "model_type": "qwen3",
     "num_hidden_layers": 36,
