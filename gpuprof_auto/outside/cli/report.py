@@ -44,6 +44,12 @@ def _parse_peak(text: str) -> float:
 @click.option(
     "--peak-tflops", metavar="N", type=_parse_peak, help="Its dense TFLOP/s, in the model's precision."
 )
+@click.option(
+    "--tp",
+    metavar="N",
+    type=click.IntRange(1, 4096),
+    help="The tensor-parallel size, where the traces do not say.",
+)
 def report(
     paths: tuple[Path, ...],
     as_json: bool,
@@ -53,6 +59,7 @@ def report(
     device: str | None,
     peak_gbps: float | None,
     peak_tflops: float | None,
+    tp: int | None,
 ) -> None:
     """Say where the time went, by stage, and why steps stalled.
 
@@ -73,7 +80,7 @@ def report(
         from gpuprof_auto.outside.report.limits import Given
         from gpuprof_auto.outside.report.text import whole_text
 
-        given = Given(read_config(model) if model else None, device, peak_gbps, peak_tflops)
+        given = Given(read_config(model) if model else None, device, peak_gbps, peak_tflops, tp)
         sources = Sources(paths, GraphLibrary(graph_captures))
         if html:
             check_output(html, [*sources.files, *graph_captures, *filter(None, [model])])

@@ -52,7 +52,7 @@ class Diff:
     source: str
     stages: dict[str, StageChange]
     not_compared: list[str]
-    whole_trace_kernels: list[Part]  # where no steps are marked
+    whole_trace_kernels: list[Part]  # where the traces mark no steps, or one each
     whole_trace_operators: list[Part]
     differences: list[Difference]
     schema: int = 1
@@ -87,7 +87,8 @@ def compare(old_sources: Sources, new_sources: Sources) -> Diff:
         lacking = " and ".join(name for name, own in zip(("OLD", "NEW"), timed, strict=True) if not own)
         not_compared.append(f"no trace of {lacking} marks steps, and not both have a step log")
     verdicts = {stage.verdict for stage in stages.values()}
-    whole = None if old.stepped or new.stepped else _whole_traces(old.traces, new.traces)
+    has_steps = any(len(traced.steps) > 1 for traced in old.stepped + new.stepped)
+    whole = None if stages or has_steps else _whole_traces(old.traces, new.traces)
     kernels, operators = whole or ([], [])
     return Diff(
         verdict=next((v for v in (SLOWER, FASTER, UNCHANGED) if v in verdicts), NOT_COMPARABLE),

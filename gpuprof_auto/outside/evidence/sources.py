@@ -1,9 +1,8 @@
 """The step logs and traces that PATH arguments stand for. They are read one at a time, to bound memory."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -23,6 +22,7 @@ from gpuprof_auto.outside.files import noting_failure
 from gpuprof_auto.outside.finish.damage import find_damage
 from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
 from gpuprof_auto.outside.finish.manifest import Manifest, read_manifest
+from gpuprof_auto.outside.graphs.captured import captured_graphs
 from gpuprof_auto.outside.graphs.library import GraphLibrary
 from gpuprof_auto.outside.readers.archives import file_on_disk
 from gpuprof_auto.outside.readers.discovery import find_traces, traces_in
@@ -31,13 +31,11 @@ from gpuprof_auto.outside.steps.reader import StepLog, read_step_log
 from gpuprof_auto.outside.traces.collectives import find_collectives
 from gpuprof_auto.outside.traces.columns import NOT_FOUND
 from gpuprof_auto.outside.traces.model import GPU_WORK, KERNEL, Trace
-from gpuprof_auto.outside.traces.origin import Origin, axes_in, label_of_process
+from gpuprof_auto.outside.traces.origin import Origin, axes_in, label_of_process, origins_of
 from gpuprof_auto.outside.words import as_ms, counted
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.names import Rank
 from gpuprof_auto.rundir.records import LayersNamed, ModelFound, ProcessStarted, WorkerReady
-
-_TIME_IN_NAME = re.compile(r"\.\d{9,}\b")
 
 
 @dataclass(frozen=True)
@@ -85,9 +83,9 @@ class Sources:
         self._files: dict[Path, Run | None] = {
             f: run for run in self.runs for f in traces_in(run.directory.path)
         }
-        in_runs = {file.resolve() for file in self._files}
+        taken = {file.resolve() for file in (*self._files, *self.graphs.given)}
         loose = find_traces(path for path in paths if not _is_run(path))
-        self._files |= {file: None for file in loose if file.resolve() not in in_runs}
+        self._files |= {file: None for file in loose if file.resolve() not in taken}
 
     @property
     def members(self) -> list[Member]:
@@ -125,12 +123,12 @@ class Sources:
     def traces(self) -> Iterator[tuple[TraceFile, list[Traced]]]:
         """A file that cannot be read is left out, unless there is nothing else. So is a front end's."""
         front_ends, errors, has_ranks = [], [], False
-        for file, run in self._files.items():
+        for origin, run in zip(origins_of(self._files), self._files.values(), strict=True):
             try:
-                described, traced, is_front_end = self._read_file(file, run)
+                described, traced, is_front_end = self._read_file(origin, run)
             except InputError as error:
                 errors.append(error)
-                self.unread += [] if run else [file]
+                self.unread += [] if run else [origin.path]
                 continue
             if is_front_end:
                 front_ends.append((described, traced))
@@ -154,13 +152,14 @@ class Sources:
                 run.others.append(process)
         return run
 
-    def _read_file(self, file: Path, run: Run | None) -> tuple[TraceFile, list[Traced], bool]:
-        trace = read_trace(file)
-        origin, processes = Origin.from_name(file).with_header(trace.header), list(split_by_process(trace))
+    def _read_file(self, origin: Origin, run: Run | None) -> tuple[TraceFile, list[Traced], bool]:
+        trace = read_trace(file := origin.path)
+        origin, processes = origin.with_header(trace.header), list(split_by_process(trace))
         capture = next((c for c in run.manifest.captures if c.file == file.name), None) if run else None
         numbers = [step.number for step in capture.steps] if capture else []
         known = Known(file, origin.capture, numbers, run.layer_heads if run else set(), self.graphs)
-        is_front_end = run is None and _is_front_end(trace, origin, processes[0])
+        only_builds_graphs = _only_builds_graphs(trace, processes[0])
+        is_front_end = run is None and (only_builds_graphs or _is_front_end(trace, origin, processes[0]))
         traced = []
         for index, process in enumerate(processes):
             if is_front_end:
@@ -170,6 +169,11 @@ class Sources:
                     trace, origin, processes, index
                 )
             traced.append(read_traced(trace, process, member, known))
+        if only_builds_graphs:
+            traced = [replace(one, lacks_kernels=np.ones(len(one.steps), bool)) for one in traced]
+            self.problems.append(
+                f"{file}: its launches build graphs and run nothing; it is for --graph-capture"
+            )
         self.problems += [f"{file}: {doubt}" for doubt in _doubts(traced)]
         return _describe_file(file, trace, traced), traced, is_front_end
 
@@ -183,8 +187,7 @@ class Sources:
             number = origin.axes.get("TP", 0) if origin.number is None else origin.number
             rank = _rank_of(origin.axes, number, origin.world_size or 1)
             return self._roster.member(origin.path.parent, rank, origin.host)
-        # torch names the traces of one process alike, but for the time.
-        process = origin.path.parent, _TIME_IN_NAME.sub("", origin.path.name), origin.host
+        process = origin.path.parent, origin.process_name, origin.host
         return self._roster.unnamed(process, origin.path, origin.host)
 
 
@@ -221,6 +224,10 @@ def _is_front_end(trace: Trace, origin: Origin, process: Process) -> bool:
     if origin.is_front_end or len(process.work) or origin.is_rank:
         return origin.is_front_end
     return steps_of(trace, process) is None and not find_collectives(trace).any()
+
+
+def _only_builds_graphs(trace: Trace, process: Process) -> bool:
+    return sum(len(graph.kernels) for graph in captured_graphs(trace)) > len(process.work)
 
 
 def _doubts(traced: list[Traced]) -> Iterator[str]:

@@ -47,14 +47,14 @@ class _Use(NamedTuple):
 class GraphLibrary:
     def __init__(self, given: Sequence[Path] = ()) -> None:
         self.problems: list[str] = []
-        self._given = list(given)
+        self.given = list(given)
         self._graphs = [graph for path in given for graph in _read_given(path)]
         self._given_count = len(self._graphs)
         self._read: set[Path] = set()
         self._pairings: dict[Replay, tuple[int, list[tuple[int, Paired]]]] = {}  # and how many were tried
 
     def may_name(self, file: Path) -> bool:
-        return bool(self._given) or any(_capture_folders(file))
+        return bool(self.given) or any(_capture_folders(file))
 
     def name_replays(self, trace: Trace, process: Process, steps: Labelled | None, file: Path) -> GraphNames:
         codes, callers = np.full(len(process.work), NOT_FOUND), Codes[Caller]()
@@ -68,7 +68,7 @@ class GraphLibrary:
             if use not in coded:
                 coded[use] = [NOT_FOUND if one is None else callers[one] for one in self._name(use)]
             codes[rows] = coded[use]
-        if uses and not self._given and not callers:
+        if uses and not self.given and not callers:
             self.problems.append(
                 f"{file}: no graph in {folders[0]} matches its replays, so they have no operators"
             )
@@ -77,9 +77,9 @@ class GraphLibrary:
     def check_given(self) -> None:
         """Call it once all traces are read."""
         paired = (index for _, matches in self._pairings.values() for index, _ in matches)
-        if not self._given or any(index < self._given_count for index in paired):
+        if not self.given or any(index < self._given_count for index in paired):
             return
-        subject = f"--graph-capture {', '.join(map(str, self._given))}"
+        subject = f"--graph-capture {', '.join(map(str, self.given))}"
         if not self._pairings:
             raise InputError(f"{subject} does not match: the trace has no kernels of a graph replay")
         built = sorted({len(graph.kernels) for graph in self._graphs[: self._given_count]})[:8]

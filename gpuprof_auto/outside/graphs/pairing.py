@@ -57,6 +57,8 @@ def _is_plausible(replay: Replay, graph: CapturedGraph) -> bool:
         (kind_of_work(c.operator), kind_of_work(k))
         for c, k in zip(graph.callers, replay.kernels, strict=True)
     ]
+    if any(wanted in _TELLING_KINDS and got == "attention" for wanted, got in kinds):
+        return False
     agree = [wanted == got for wanted, got in kinds if {wanted, got} <= _TELLING_KINDS]
     agree += [
         got in ("matmul", "other", "moe")

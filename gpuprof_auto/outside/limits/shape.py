@@ -24,6 +24,8 @@ _LATENT = ("deepseek_v2", "deepseek_v3")
 FAMILIES = (*_DENSE, *_WITH_EXPERTS, *_LATENT)
 
 _ALIASES = {"kimik2": "deepseekv3", "gemma3": "gemma3text"}
+# Gemma 3's configs leave out what equals Transformers' defaults.
+_GEMMA_3 = {"vocab_size": 262_208, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 _MOST_LAYERS = 4096
 
 
@@ -90,6 +92,8 @@ def text_part(config: Config) -> Config:
 def read_shape(config: Config) -> Shape:
     """Raises UnknownModel."""
     family, layers = _family(config), config.size("num_hidden_layers")
+    if family == "gemma3_text":
+        config = Config({**_GEMMA_3, **config.values})
     if layers > _MOST_LAYERS:
         raise UnknownModel(f"it has {layers:,} layers")
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")

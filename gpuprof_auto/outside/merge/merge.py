@@ -14,7 +14,7 @@ from gpuprof_auto.outside.readers.archives import file_on_disk
 from gpuprof_auto.outside.readers.discovery import find_traces
 from gpuprof_auto.outside.readers.formats import MERGE_KEY, read_trace
 from gpuprof_auto.outside.traces.model import GPU_ANNOTATION, SLICE, Trace
-from gpuprof_auto.outside.traces.origin import Origin
+from gpuprof_auto.outside.traces.origin import Origin, origins_of
 from gpuprof_auto.outside.traces.tracks import Tracks
 from gpuprof_auto.outside.writer.combine import Combiner
 from gpuprof_auto.outside.writer.graph_names import add_graph_names
@@ -41,7 +41,7 @@ def merge(paths: Iterable[Path], output: Path, graph_captures: Sequence[Path] = 
     files = find_traces(named)
     check_output(output, [*map(file_on_disk, files), *graph_captures])
     graphs = GraphLibrary(graph_captures)
-    origins = sorted(map(Origin.from_name, files), key=lambda origin: origin.order)
+    origins = sorted(origins_of(files), key=lambda origin: origin.order)
     clocks = Clocks(origins)
     while True:
         clocks.is_stale, tracks = False, Tracks()

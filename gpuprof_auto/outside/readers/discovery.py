@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from gpuprof_auto.errors import InputError
@@ -17,11 +17,12 @@ MAX_FILES = 20_000  # below one PATH
 _MAX_ZIPPED_FILES = 2000
 
 # A file with such a name is taken even if it looks wrong, so that its damage is reported.
-_TRACE_NAME = re.compile(r"(\.trace\.json|\.rpd|_results\.db)(\.gz|\.zst|\.zip)?$|\.nsys-rep$")
+_TRACE_NAME = re.compile(r"((^|\.)trace\.json|\.rpd|_results\.db)(\.gz|\.zst|\.zip)?$|\.nsys-rep$")
+_SUFFIXES, _DIGITS = re.compile(r"(\.(json|gz|zst|zip))+$"), re.compile(r"\d+")
 
 
 def find_traces(paths: Iterable[Path]) -> list[Path]:
-    """A folder or zip file stands for its traces or, if it has none, for those of its sub-folders."""
+    """A folder or zip file stands for its traces and those of its sub-folders."""
     files: dict[Path, Path] = {}
     for path in paths:
         if not file_on_disk(path).exists():
@@ -35,29 +36,38 @@ def find_traces(paths: Iterable[Path]) -> list[Path]:
 
 
 def traces_in(folder: Path) -> Iterator[Path]:
-    files = sorted(filter(Path.is_file, folder.iterdir()))
-    names = {file.name for file in files}
-    for file in files:
-        if not is_zip(file):
-            yield from [file] if _is_a_trace(file, names) else []
-        elif _TRACE_NAME.search(file.name) and file.stem not in names:
-            yield file
+    return _traces_of(sorted(filter(Path.is_file, folder.iterdir())))
 
 
 def _below(top: Path) -> list[Path]:
-    found, zips, seen, count = [], [], set(), 0
+    by_folder, seen, count = {}, set(), 0
     for name, folders, files in os.walk(top, followlinks=True):
         folder, count = Path(name), count + len(folders) + len(files)
         if count > MAX_FILES:
+            if own := list(traces_in(top)):
+                return own
             raise InputError(f"{top} holds over {MAX_FILES:,} files: give the folders that have the traces")
-        own = [] if folder.resolve() in seen else list(traces_in(folder))
-        zips += [folder / file for file in sorted(files) if is_zip(folder / file)]
-        found += own
-        is_last = _has_ranks(own) or folder.resolve() in seen or RunDirectory(folder).exists()
+        is_repeat = folder.resolve() in seen
+        by_folder[folder] = [] if is_repeat else sorted(filter(Path.is_file, map(folder.joinpath, files)))
+        is_last = is_repeat or RunDirectory(folder).exists()
         folders[:] = [] if is_last else sorted(filter(_may_hold_traces, folders))
         seen.add(folder.resolve())
-    # Beside loose traces, a zip file is most likely a copy of them.
-    return found or [file for archive in zips for file in _zipped(archive)]
+    every = [file for own in by_folder.values() for file in own]
+    # Beside loose traces, a zip file or SGLang's merge is most likely a copy of them.
+    return (
+        _traces_among(by_folder)
+        or [file for archive in filter(is_zip, every) for file in _zipped_or_itself(archive)]
+        or [file for file in every if _is_sglangs_merge(file) and not is_merged(file)]
+    )
+
+
+def _zipped_or_itself(archive: Path) -> list[Path]:
+    """One that is damaged is named when it is read."""
+    try:
+        files_in_zip(archive)
+    except InputError:
+        return [archive]
+    return _zipped(archive)
 
 
 def _zipped(archive: Path) -> list[Path]:
@@ -69,17 +79,50 @@ def _zipped(archive: Path) -> list[Path]:
             raise InputError(f"{archive} holds a run directory: unpack it first")
         if all(map(_may_hold_traces, file.relative_to(archive).parts[:-1])):
             by_folder[file.parent].append(file)
-    traces = {
-        folder: [file for file in own if _is_a_trace(file, {other.name for other in own})]
-        for folder, own in by_folder.items()
-    }
-    full = {folder for folder, own in traces.items() if _has_ranks(own)}
-    found = [file for folder, own in traces.items() if full.isdisjoint(folder.parents) for file in own]
-    return found or (files if len(files) == 1 else [])
+    return _traces_among(by_folder) or (files if len(files) == 1 else [])
 
 
-def _has_ranks(traces: list[Path]) -> bool:
-    return not all(Origin.from_name(file).is_front_end for file in traces)
+def _traces_among(by_folder: Mapping[Path, list[Path]]) -> list[Path]:
+    """Below a folder with traces, only further ranks count. The rest is taken to be of other runs."""
+    found: dict[Path, list[Path]] = {}
+    for folder in sorted(by_folder):
+        above = [file for parent in folder.parents for file in found.get(parent, ())]
+        if not all(Origin.from_name(file).is_front_end for file in above):
+            ranks = _ranks_named_by(by_folder[folder])
+            if not ranks or ranks & _ranks_named_by(above) or RunDirectory(folder).exists():
+                continue
+        found[folder] = list(_traces_of(by_folder[folder]))
+    traces = [file for own in found.values() for file in own]
+    # What is named like the traces is one, however it looks, so that no rank drops out unseen.
+    taken = {_without_suffixes(file) for file in traces}
+    patterns = {_DIGITS.sub("0", name) for name in taken}
+    names = {_without_suffixes(file): file for folder in found for file in by_folder[folder]}
+    return traces + [
+        file
+        for name, file in names.items()
+        if name not in taken and _DIGITS.sub("0", name) in patterns and not _is_in_others(file, set())
+    ]
+
+
+def _traces_of(files: list[Path]) -> Iterator[Path]:
+    names = {file.name for file in files}
+    for file in files:
+        if not is_zip(file):
+            yield from [file] if _is_a_trace(file, names) else []
+        elif _TRACE_NAME.search(file.name) and file.stem not in names:
+            yield file
+
+
+def _ranks_named_by(files: list[Path]) -> set[str]:
+    return {origin.label for origin in map(Origin.from_name, files) if origin.is_rank}
+
+
+def _without_suffixes(file: Path) -> str:
+    return _SUFFIXES.sub("", str(file))
+
+
+def _is_sglangs_merge(file: Path) -> bool:
+    return file.name.startswith("merged-") and "-TP-" not in file.name
 
 
 def _may_hold_traces(folder_name: str) -> bool:
@@ -99,8 +142,7 @@ def _is_in_others(file: Path, beside: set[str]) -> bool:
     stem, suffix, more = file.name.partition(TRACE_SUFFIX)
     if more and stem + suffix in beside:  # a backup
         return True
-    is_sglangs_merge = file.name.startswith("merged-") and "-TP-" not in file.name
-    return file.name.startswith(".") or file == run.timeline or is_sglangs_merge or is_merged(file)
+    return file.name.startswith(".") or file == run.timeline or _is_sglangs_merge(file) or is_merged(file)
 
 
 def _advice(run: RunDirectory) -> str:

@@ -3,8 +3,25 @@
 import numpy as np
 
 from gpuprof_auto.outside.traces.collectives import is_collective
-from gpuprof_auto.outside.traces.columns import Column, batches, groups, map_rows, rows_where
-from gpuprof_auto.outside.traces.model import COUNTER, DRIVER, GPU_WORK, RUNTIME, SLICE, Trace
+from gpuprof_auto.outside.traces.columns import (
+    NOT_FOUND,
+    Column,
+    batches,
+    groups,
+    look_up,
+    map_rows,
+    rows_where,
+)
+from gpuprof_auto.outside.traces.model import (
+    COUNTER,
+    DRIVER,
+    GPU_WORK,
+    KERNEL,
+    NO_LINK,
+    RUNTIME,
+    SLICE,
+    Trace,
+)
 
 _SECOND_NS = 10**9
 _FARTHEST_FROM_HOST_NS = 600 * _SECOND_NS
@@ -18,6 +35,7 @@ def mend_times(trace: Trace) -> None:
     """Counts what it mends, and notes the launches whose work it touched."""
     _drop(trace, _starts_at_zero(trace), "events with a time of zero left out: {}")
     _drop(trace, _far_from_the_host(trace), "GPU events with impossible times left out: {}")
+    _drop(trace, _out_of_turn(trace), "GPU events with impossible times left out: {}")
     _set_ends(trace, np.flatnonzero(trace.events.duration_ns < 0), 0, "end before they start given no length")
     last_ns = int(trace.events.start_ns.max(initial=0))
     endless = np.flatnonzero(trace.events.duration_ns > _LONGEST_PAST_ALL_NS)
@@ -56,6 +74,27 @@ def _far_from_the_host(trace: Trace) -> Column:
     return is_work & is_call
 
 
+def _out_of_turn(trace: Trace) -> Column:
+    """Work that starts long before its launch, or long after work that was launched later on its stream."""
+    events, found = trace.events, np.zeros(len(trace.events), bool)
+    calls = rows_where(trace.slices_of(RUNTIME, DRIVER) & (events.link != NO_LINK))
+    calls = calls[np.argsort(events.link[calls], kind="stable")]
+    links, called_ns = events.link[calls], events.start_ns[calls]
+    if ((links[1:] == links[:-1]) & (abs(np.diff(called_ns)) > _SECOND_NS)).any():  # its ids are used again
+        return found
+    work = rows_where(trace.slices_of(*GPU_WORK))
+    for _, rows in groups(events.track[work], work):
+        launch_ns = look_up(links, events.link[rows], called_ns)
+        rows, launch_ns = rows[launch_ns != NOT_FOUND], launch_ns[launch_ns != NOT_FOUND]
+        if len(rows):
+            wait_ns = events.start_ns[rows] - launch_ns
+            found[rows] = is_early = wait_ns < min(np.median(wait_ns), 0) - _SECOND_NS
+            rows = rows[~is_early][np.lexsort((wait_ns[~is_early], launch_ns[~is_early]))]
+            start_ns = events.start_ns[rows]
+            found[rows] = start_ns - np.minimum.accumulate(start_ns[::-1])[::-1] > _SECOND_NS
+    return found
+
+
 def _mend_kernel_lengths(trace: Trace) -> None:
     events, is_work = trace.events, trace.slices_of(*GPU_WORK)
     long = rows_where(is_work & (events.duration_ns > _LONG_NS))
@@ -63,7 +102,8 @@ def _mend_kernel_lengths(trace: Trace) -> None:
     if not len(long) and not len(empty):
         return
     usual_ns = _usual_lengths_ns(trace, is_work)
-    empty = empty[usual_ns[events.name[empty]] > _NEVER_EMPTY_NS]
+    own_ns = usual_ns[events.name[empty]]
+    empty = empty[(own_ns > _NEVER_EMPTY_NS) | ((own_ns == 0) & trace.slices_of(KERNEL)[empty])]
     empty = empty[~np.isin(events.link[empty], trace.doubtful_links)]
     _doubt(trace, empty, "GPU events whose end time was lost: {}")
     is_not_counter = trace.where(lambda kind: kind.phase != COUNTER)
@@ -74,7 +114,8 @@ def _mend_kernel_lengths(trace: Trace) -> None:
         beside = np.searchsorted(starts_ns, own.end_ns) - following
         ratio = own.duration_ns / usual_ns[own.name]
         waits = map_rows(lambda code: is_collective(trace.names.all[code]), own.name) > 0
-        is_overlong = ((beside > 1) & (ratio > _FAR_LONGER)) | ((beside > _MOST_BESIDE) & ~waits)
+        is_always_so = np.isin(own.name, own.name[(beside > _MOST_BESIDE) & ~waits])
+        is_overlong = (beside > 1) & ((ratio > _FAR_LONGER) | is_always_so)
         # Nothing follows the last on its stream, but the host ends a trace only once the GPU has finished.
         if (is_last := (following == len(starts_ns)) & (ratio > _FAR_LONGER**2)).any():
             is_overlong |= is_last & (
@@ -86,14 +127,14 @@ def _mend_kernel_lengths(trace: Trace) -> None:
 
 
 def _usual_lengths_ns(trace: Trace, is_work: Column) -> Column:
-    """By name. A geometric mean needs no sort, and a few huge values move it little."""
+    """By name; 0 if none has one. A geometric mean needs no sort, and a few huge values move it little."""
     sums, counts = np.zeros((2, len(trace.names)))
     for batch in batches(len(is_work), 1 << 18):
         events = trace.events[batch]
         events = events[is_work[batch] & (events.duration_ns > 0)]
         sums += np.bincount(events.name, np.log(events.duration_ns), len(sums))
         counts += np.bincount(events.name, minlength=len(sums))
-    return np.asarray(np.exp(sums / counts.clip(min=1)))
+    return np.asarray(np.exp(sums / counts.clip(min=1)) * (counts > 0))
 
 
 def _drop(trace: Trace, mask: Column, repair: str) -> None:

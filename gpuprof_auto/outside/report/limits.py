@@ -9,7 +9,7 @@ import numpy as np
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.evidence.activity import Activity, Logged, Traced
 from gpuprof_auto.outside.evidence.members import Member
-from gpuprof_auto.outside.evidence.steps import DECODE, MIXED, PREFILL, UNKNOWN, Steps
+from gpuprof_auto.outside.evidence.steps import DECODE, MIXED, PREFILL, UNKNOWN
 from gpuprof_auto.outside.limits.config import UnknownModel
 from gpuprof_auto.outside.limits.devices import Peaks, known_devices, peaks_of
 from gpuprof_auto.outside.limits.needs import Load, Model, Need, Split
@@ -23,6 +23,7 @@ from gpuprof_auto.settings.windows import STAGES
 
 MEMORY, COMPUTE = "memory", "compute"
 
+_MOST_OTHER_LAYERS = 0.2  # a model's first layers may be unlike the rest, and so go uncounted
 _PEAK_FLAGS = "--device, or --peak-gbps and --peak-tflops"
 
 
@@ -34,6 +35,7 @@ class Given:
     device: str | None = None
     peak_gbps: float | None = None
     peak_tflops: float | None = None
+    tensor_ranks: int | None = None
 
     def __post_init__(self) -> None:
         if self.device is not None and not peaks_of(self.device) and not (self.peak_gbps or self.peak_tflops):
@@ -82,6 +84,12 @@ class Limits:
         name = self._given.device or (found and found.device) or getattr(activity, "device", None) or None
         if (model := self._model(activity.member, found, is_wanted=name is not None)) is None:
             return
+        if found is None and not self._given.tensor_ranks and _is_split_unknown(activity, self._members):
+            self.problems.append(
+                "no distance to the limit: the traces do not tell over how many ranks the model is split."
+                " Give those of all ranks, or --tp"
+            )
+            return
         peaks = peaks_of(name) or Peaks()
         peaks = replace(peaks, gbps=self._given.peak_gbps or peaks.gbps)
         rates = _flop_rates(model, peaks, self._given.peak_tflops)
@@ -93,9 +101,7 @@ class Limits:
             round(sum(need.bytes.mean() for need in needs.values())),
             round(sum(need.flops.mean() for need in needs.values())),
             as_ms(time_ns.mean()),
-            notes=list(
-                _notes(model, activity.steps[_usable(activity, stage)], isinstance(activity, Logged), found)
-            ),
+            notes=list(_notes(model, activity, stage, found)),
         )
         if not peaks.gbps and not rates:
             what = f"the peaks of {name} are not known" if name else "the device is not known"
@@ -137,8 +143,9 @@ class Limits:
         config = self._given.config if self._given.config is not None else found.config if found else None
         if config is None:
             return None
+        split = _split(member, self._members)
         try:
-            return Model.of(config, _split(member, self._members), found)
+            return Model.of(config, replace(split, tensor=self._given.tensor_ranks or split.tensor), found)
         except UnknownModel as reason:
             if is_wanted or self._given.config is not None:
                 self.problems.append(
@@ -176,6 +183,18 @@ def _split(member: Member, members: list[Member]) -> Split:
     return Split(tensor, replicas if shares_collectives(stage) else 1, stages)
 
 
+def _is_split_unknown(activity: Activity, members: list[Member]) -> bool:
+    member = activity.member
+    job = [other for other in members if other.job == member.job]
+    if not member.is_named:
+        return _has_collectives(activity)
+    return len(job) < member.rank.world_size and (member.rank.dp, member.rank.pp) != (None, None)
+
+
+def _has_collectives(activity: Activity) -> bool:
+    return isinstance(activity, Traced) and len(activity.collectives.name) > 0
+
+
 def _flop_rates(model: Model, peaks: Peaks, given_tflops: float | None) -> dict[str, float]:
     """In FLOPs a nanosecond, by part. Empty if a peak is not known."""
     of_layers = given_tflops or {BITS_16: peaks.tflops, FP8: peaks.fp8_tflops}.get(model.precision.arithmetic)
@@ -207,18 +226,24 @@ def _by_kind(
     return shares
 
 
-def _notes(model: Model, steps: Steps, is_logged: bool, found: ModelFound | None) -> Iterator[str]:
+def _notes(model: Model, activity: Activity, stage: int, found: ModelFound | None) -> Iterator[str]:
+    steps, expected = activity.steps[_usable(activity, stage)], model.shape.layers / model.split.stages
+    layers = activity.named.layers if isinstance(activity, Traced) else None
+    if found is None and layers and abs(layers / expected - 1) > _MOST_OTHER_LAYERS:
+        yield f"the trace shows {layers} layers and the model has {model.shape.layers}: check --model"
     if (steps.context <= 0).any():
         yield (
             "no context length is known, so the bound is from the weights alone"
-            if steps.stage[0] == DECODE
+            if stage == DECODE
             else "no context length is known, so no prompt is taken to have a cached prefix"
         )
-    if is_logged and steps.is_launch_bound.mean() > 0.5:
+    if isinstance(activity, Logged) and steps.is_launch_bound.mean() > 0.5:
         yield "its time includes waiting for launches, which only a capture can take out"
     if (steps.drafted > 0).any():
         yield "its time includes drafting, and its bytes and FLOPs do not"
     if found is None and model.split.tensor > 1:
         yield f"the model is taken to be split over {model.split.tensor} ranks by tensor parallelism"
+    if found is None and model.split == Split() and _has_collectives(activity):
+        yield "this rank is taken to have the whole model, though it runs collectives: see --tp"
     if model.shape.experts.layers:
         yield "tokens are taken to choose their experts evenly"

@@ -15,14 +15,19 @@ _KERNEL = re.compile(
     r"|(mooncake|\bep|int(er|ra)node(_ll)?)::(\w+_)?(dispatch|combine)",  # also DeepEP under other names
     re.IGNORECASE,
 )
+_BY_INDUCTOR = re.compile(r"triton_(poi|red|per|tem|for)_")  # local, though named for the operators around it
 _ON_CPU = re.compile(r"gloo:|mpi:|\w+::shm_(all_?reduce|all_?gather|gather|reduce_scatter)")
 
 
 def is_collective(name: str) -> bool:
-    return bool(_ON_CPU.match(name) or _KERNEL.search(own_name(name)))
+    return bool(_ON_CPU.match(name)) or _is_collective_kernel(name)
 
 
 def find_collectives(trace: Trace) -> Column:
     """A mask of the collective kernels or, in a trace that has none, of the CPU's own collectives."""
-    on_gpu = trace.slices_named(lambda name: _KERNEL.search(own_name(name)), KERNEL)
+    on_gpu = trace.slices_named(_is_collective_kernel, KERNEL)
     return on_gpu if on_gpu.any() else trace.slices_of(ANNOTATION, OPERATOR) & trace.named(_ON_CPU.match)
+
+
+def _is_collective_kernel(name: str) -> bool:
+    return bool(_KERNEL.search(own_name(name))) and not _BY_INDUCTOR.match(name)

@@ -3,8 +3,8 @@
 import re
 from functools import lru_cache
 
-# These only launch the class that is their first type.
-_LAUNCHER = re.compile(r"(ck_tile::kentry|cutlass::(Kernel2?|device_kernel))$")
+# These only launch the class that is their first type, which may be another of them.
+_LAUNCHER = re.compile(r"(ck_tile::kentry|cutlass::(Kernel2?|device_kernel)|enable_sm\w+)$")
 _IS_CPP = re.compile(r"\w[<(]")
 _UNNAMED = re.compile(r"(\(anonymous namespace\)|<unnamed>|_GLOBAL__N_\w*)::")
 _FIRST_CLASS = re.compile(r"(?<![\w(])[A-Za-z_][\w:]*(?=[<>,])")
@@ -21,8 +21,8 @@ def own_name(name: str) -> str:
         return name
     name = _UNNAMED.sub("", name)
     own = (re.split("[<(]", _without_brackets(name))[0].split() or [name])[-1]
-    if _LAUNCHER.search(own) and (launched := _FIRST_CLASS.search(name.partition(own)[2])):
-        return launched[0]
+    while _LAUNCHER.search(own) and (launched := _FIRST_CLASS.search(name := name.partition(own)[2])):
+        own = launched[0]
     return own
 
 
@@ -41,8 +41,9 @@ def _without_brackets(name: str) -> str:
 def _demangled(name: str) -> str:
     """Only the name is decoded, since the system's demangler gives up on the types of GPU code."""
     own, end = _mangled_name(name, 3 if name.startswith("_ZN") else 2, is_nested=name.startswith("_ZN"))
-    if _LAUNCHER.search(own) and (before := _BEFORE_FIRST_CLASS.match(name, end)):
-        own = _mangled_name(name, before.end(), is_nested=True)[0] or own
+    while _LAUNCHER.search(own) and (before := _BEFORE_FIRST_CLASS.match(name, end)):
+        launched, end = _mangled_name(name, before.end(), is_nested=True)
+        own = launched or own
     return _UNNAMED.sub("", own) or name
 
 

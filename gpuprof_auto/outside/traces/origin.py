@@ -1,6 +1,8 @@
 """Which rank, node and capture a trace comes from, by its name and header."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ _VLLM_AXES = re.compile(r"(?:(?:dp|pp|tp|[dp]cp|ep)\d{1,9}_)+(?=rank)")
 _NUMBER = re.compile(r"(?<![a-z])rank[-_]?(\d{1,9})(?!\d)", re.IGNORECASE)
 _RANK_FOLDER = re.compile(r"(?:.*[-_.])?(?:rank|worker)[-_=]?(\d{1,9})", re.IGNORECASE)
 _AXES_FOLDER = re.compile(r"(?:(?:DP|PP|EP|TP)[-_]?\d{1,9}[-_]?){2,}|TP-\d{1,9}", re.IGNORECASE)
+_TIME_IN_NAME = re.compile(r"\.\d{9,}\b")
 _PROCESS_LABEL = re.compile(r"\[[^]]+\]")
 
 
@@ -26,6 +29,7 @@ class Origin:
     world_size: int | None = None
     host: str | None = None
     capture: str = ""  # the same for the files that the ranks wrote together
+    worker_folder: Path | None = None  # if its number is only that of such a folder
 
     @classmethod
     def from_name(cls, path: Path) -> "Origin":
@@ -36,9 +40,11 @@ class Origin:
             stage = path.name[sglang[0].end() :].partition(".")[0]
             return cls(path, axes, capture=path.name[: sglang[0].start()].rstrip("-") + stage)
         number = _NUMBER.search(path.name)
-        for folder in () if axes or number else reversed(path.absolute().parts[:-1]):
-            number = _RANK_FOLDER.fullmatch(folder)
-            axes = axes_in(folder) if _AXES_FOLDER.fullmatch(folder) or number else {}
+        for folder in () if axes or number else path.absolute().parents:
+            number = _RANK_FOLDER.fullmatch(folder.name)
+            axes = axes_in(folder.name) if _AXES_FOLDER.fullmatch(folder.name) or number else {}
+            if number and not axes and "rank" not in folder.name.lower():
+                return cls(path, number=int(number[1]), worker_folder=folder)
             if axes or number:
                 break
         return cls(path, axes, int(number[1]) if number else None)
@@ -70,6 +76,11 @@ class Origin:
         return ".async_llm." in self.path.name
 
     @property
+    def process_name(self) -> str:
+        """torch names the traces of one process alike, but for the time."""
+        return _TIME_IN_NAME.sub("", self.path.name)
+
+    @property
     def label(self) -> str:
         if self.axes:
             return "-".join(
@@ -89,6 +100,19 @@ class Origin:
     @property
     def node_name(self) -> str:
         return self.host or self.path.absolute().parent.name
+
+
+def origins_of(files: Iterable[Path]) -> list[Origin]:
+    """A worker's folder with the traces of several processes is a host's or a pod's, and gives no rank."""
+    origins, processes = list(map(Origin.from_name, files)), defaultdict(set)
+    for origin in origins:
+        processes[origin.worker_folder].add(origin.process_name)
+    return [
+        replace(origin, number=None)
+        if origin.worker_folder and len(processes[origin.worker_folder]) > 1
+        else origin
+        for origin in origins
+    ]
 
 
 def axes_in(text: str) -> dict[str, int]:

@@ -7,6 +7,9 @@ from itertools import count
 import pytest
 
 from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.diff.compare import compare
+from gpuprof_auto.outside.evidence.sources import Sources
+from gpuprof_auto.outside.graphs.library import GraphLibrary
 from tests.support import perfetto
 from tests.support.answers import report_of, sentence_of
 from tests.support.traces import converted, event, write_trace
@@ -157,3 +160,26 @@ def test_a_real_capture_of_another_model_gives_no_names(real_traces, tmp_path):
 def test_a_trace_with_replays_is_not_told_to_turn_graphs_on(tmp_path):
     advice = sentence_of(report_of(write_trace(tmp_path / "t.json", replays(WHOLE))), "host_bound")
     assert "graphs" not in advice
+
+
+def test_on_cuda_attention_never_falls_to_another_operator(tmp_path):
+    other = [[(*WHOLE[0][0][:3], "flash_fwd_kernel", 10), *WHOLE[0][1:] * 9]]
+    with pytest.raises(InputError, match="does not match"):
+        named(tmp_path, capture([WHOLE[0][:1] + WHOLE[0][1:] * 9], names_kernels=False), replays(other))
+
+
+def test_a_capture_among_the_traces_is_no_rank_and_no_idle_gpu(real_traces, tmp_path):
+    named(tmp_path, capture(WHOLE), replays(WHOLE))
+    report = report_of(tmp_path)
+    assert list(report.stages) == ["decode"] and "it is for --graph-capture" in report.notes[0]
+    alone = report_of(real_traces / "kineto" / "inference" / "sglang-mi300x-decode-capture.json.gz")
+    assert "host_bound" not in [finding.kind for finding in alone.findings]
+
+
+def test_diff_of_one_step_gives_no_verdict_but_the_operator(tmp_path):
+    graphs = GraphLibrary([write_trace(tmp_path / "capture.json", capture(WHOLE))])
+    first_steps = ([e for e in replays(WHOLE, slowness=n) if e["ts"] < 20_000] for n in (1, 2))
+    result = compare(
+        *(Sources([write_trace(tmp_path / f"{n}.json", e)], graphs) for n, e in enumerate(first_steps))
+    )
+    assert (result.verdict, result.whole_trace_operators[0].name) == ("not_enough_evidence", "aten::addmm")

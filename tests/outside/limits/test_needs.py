@@ -194,3 +194,9 @@ def test_what_is_not_known_is_not_guessed(change, message):
 def test_a_device_is_known_by_its_whole_name():
     names = ("NVIDIA H200", "nvidia h20", "AMD Instinct MI300X", "NVIDIA H200 NVL", "NVIDIA A100-SXM4-40GB")
     assert [(peaks := peaks_of(name)) and peaks.gbps for name in names] == [4800, 4022, 5300, None, None]
+
+
+def test_a_config_of_gemma_3_that_leaves_out_the_defaults():
+    sizes = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
+    whole = json.loads(transformers.Gemma3TextConfig(**sizes).to_json_string(use_diff=False))
+    assert Model.of({"model_type": "gemma3", "text_config": sizes}, Split()) == Model.of(whole, Split())

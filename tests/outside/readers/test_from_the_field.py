@@ -33,6 +33,10 @@ def of_category(events, category):
         (25, {"ts": 0, "dur": 0}, "a time of zero"),
         (25, {"ts": 0, "dur": 1.2e9}, "a time of zero"),
         (200, {"ts": 9e12}, "impossible times"),
+        (200, {"ts": 1e9 + 5e6}, "impossible times"),
+        (200, {"ts": 1e9 - 5e6}, "impossible times"),
+        (25, {"dur": 1.6e6, "name": "fused_moe_kernel"}, "impossible time on the GPU"),
+        (25, {"dur": 0, "name": "fused_moe_kernel"}, "end time was lost"),
         (200, {"dur": 1.6e6}, "impossible time on the GPU"),
         (200, {"dur": 1.8e13}, "outlast the trace"),
         (200, {"dur": -5000}, "end before they start"),
@@ -138,3 +142,37 @@ def test_the_engines_step_labels(label, stage, batch_size, tmp_path):
     events = [event(label, 1000 * n, 900, "user_annotation") for n in range(1, 6)]
     stages = report_of(write_trace(tmp_path / "t.json", events)).stages
     assert {name: (one.steps, one.batch_size.p50) for name, one in stages.items()} == {stage: (5, batch_size)}
+
+
+@pytest.mark.parametrize("name", ["rank{}.json", "rank{}/out.json.gz"])
+def test_a_bad_file_that_is_only_named_like_the_others(name, tmp_path):
+    (bad := save(folder := tmp_path / "saved", events_of(SOUND, tmp_path), name) / name.format(2)).write_text(
+        ""
+    )
+    assert any(str(bad) in note for note in report_of(folder).notes)
+    assert ranks_of(folder).verdict == "not_enough_evidence"
+
+
+def test_below_traces_only_further_ranks_count(tmp_path):
+    ranks = events_of(SLOW, tmp_path)
+    for name, rank in (
+        ("rank0", 0),
+        ("node/rank1", 1),
+        ("node/rank2", 2),
+        ("old/rank0", 0),
+        ("old/rank3", 0),
+    ):
+        write_trace(tmp_path / "saved" / f"{name}.json", ranks[rank])
+    verdict = ranks_of(tmp_path / "saved")
+    assert sorted((one.rank, one.slow) for one in verdict.ranks) == [(0, False), (1, True), (2, False)]
+
+
+def test_a_pods_folder_is_no_rank(tmp_path):
+    save(tmp_path / "vllm-worker-0", events_of(SLOW, tmp_path), "node_81{}.1700000000.pt.trace.json")
+    ranks = ranks_of(tmp_path / "vllm-worker-0").ranks
+    assert [(one.label, one.slow) for one in ranks] == [("unnamed", True), *[("unnamed", False)] * 2]
+
+
+def test_sglangs_merge_counts_where_there_is_nothing_else(tmp_path):
+    write_trace(tmp_path / "merged-id.trace.json.gz", [event("gemm", 5, 10, "kernel")])
+    assert report_of(tmp_path).traces[0].kernels == 1

@@ -102,3 +102,12 @@ def test_what_expands_past_a_limit_is_refused(save, tmp_path, monkeypatch):
     save(tmp_path / "large", CONTENT)
     with pytest.raises(ValueError, match="more than the limit"):
         names_in(tmp_path / "large")
+
+
+def test_a_zip_for_each_rank_of_which_one_is_cut_short(tmp_path):
+    for file in sorted(Job(ranks=3).write(tmp_path / "job").iterdir()):
+        last = zipped(tmp_path / f"{file.name[:7]}.zip", {file.name: file.read_bytes()})
+        file.unlink()
+    last.write_bytes(last.read_bytes()[:999])
+    report = report_of(tmp_path)
+    assert len(report.traces) == 2 and any(last.name in note for note in report.notes)

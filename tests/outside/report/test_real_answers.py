@@ -9,6 +9,7 @@ from gpuprof_auto.outside.evidence.kinds import kind_of_work
 from tests.support.answers import report_of, sentence_of
 from tests.support.models import QWEN3_8B
 from tests.support.traced_jobs import Job
+from tests.support.traces import write_trace
 
 
 @pytest.fixture
@@ -30,6 +31,15 @@ def traces(real_traces):
         ),
         ("void vllm::reshape_and_cache_flash_kernel<bf16, (vllm::Fp8KVCacheDataType)0>(int)", "kv cache"),
         ("void (anonymous namespace)::rms_norm_kernel<cutlass::gemm::Shape<8>>(int)", "norm"),
+        (
+            "void cutlass::device_kernel<flash::enable_sm90_or_later<flash::FlashAttnFwdSm90<a> > >(int)",
+            "attention",
+        ),
+        (
+            "_ZN7cutlass13device_kernelIN5flash20enable_sm90_or_laterINS1_16FlashAttnFwdSm90IiEEEEEEvv",
+            "attention",
+        ),
+        ("triton_poi_fused_add_all_reduce_0", "elementwise"),
     ],
 )
 def test_a_kernel_is_of_the_kind_of_its_own_name(name, kind):
@@ -97,3 +107,20 @@ def test_the_flags(project):
     (limit,) = json.loads(project.run(*command, "H200", "--json").stdout)["limits"]
     assert limit["least_ms"] == pytest.approx((6_945_767_424 + 151936 * 4096) / 4800e6, rel=0.001)
     assert "--peak-gbps" in project.run(*command, "H2000", expect=2).stderr
+
+
+def test_how_the_model_is_split_is_not_guessed(tmp_path):
+    events = json.loads((Job().write(tmp_path / "job") / "id-TP-0-DECODE.trace.json").read_text())[
+        "traceEvents"
+    ]
+    for name, header in (("t.json", {}), ("id-TP-0-DP-0.json", {"distributedInfo": {"world_size": 4}})):
+        report = report_of(path := write_trace(tmp_path / name, events, **header), config=QWEN3_8B)
+        assert report.limits == [] and "--tp" in report.notes[-1]
+        assert (
+            report_of(path, config=QWEN3_8B, tensor_ranks=2).limits[0].bytes == 6_945_767_424 + 151936 * 4096
+        )
+
+
+def test_the_config_of_another_model_is_doubted(traces):
+    report = report_of(traces / "vllm-decode-graph.json.gz", config=QWEN3_8B, device="MI300X")
+    assert "shows 24 layers and the model has 36" in sentence_of(report, "limit")
