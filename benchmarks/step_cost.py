@@ -26,7 +26,7 @@ def step_times_us(folder: Path, **variables: str) -> dict[str, float]:
     ) as server:
         sampling = {"max_new_tokens": 30, "ignore_eos": True}
         server.call("/generate", {"input_ids": [[5, 6, 7]] * LARGE_BATCH, "sampling_params": sampling})
-        while not result.exists():
+        for _ in range(25):  # the timer needs 4,500 steps
             server.generate([5, 6, 7], 200)
         server.stop()
     return {name: ns / 1000 for name, ns in json.loads(result.read_text()).items()}

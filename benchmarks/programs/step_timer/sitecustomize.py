@@ -20,7 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gpuprof_auto.engines.sglang_warmup import UNREAL_REQUEST_IDS
+from gpuprof_auto.engines import sglang_warmup
 from gpuprof_auto.inside import core
 from gpuprof_auto.inside.live.watcher import Watcher
 from gpuprof_auto.inside.probes.scopes import Instrumentation
@@ -59,7 +59,7 @@ def between_steps(run_batch: Function) -> Function:
     @functools.wraps(run_batch)
     def call(scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
         global is_bare, steps, stepped_ns, watcher_began_ns
-        is_warm_up = batch.reqs[0].rid.startswith(UNREAL_REQUEST_IDS)
+        is_warm_up = batch.reqs[0].rid.startswith(sglang_warmup.unreal_ids)
         if len(batch.reqs) not in decode_batches and batch.forward_mode.is_decode() and not is_warm_up:
             kept = decode_batches[len(batch.reqs)] = copy.copy(batch)
             kept.reqs = list(batch.reqs)
