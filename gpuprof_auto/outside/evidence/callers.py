@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -96,6 +97,7 @@ def _places_in_model(
     return places, path
 
 
+@lru_cache(1 << 14)
 def _kind_and_index(name: str) -> tuple[str, int]:
     if frame := _FRAME_OF_MODULE.match(name):
         return frame[1], NO_LAYER if frame[1] in _COMPILED_PARTS else int(frame[2])

@@ -1,6 +1,7 @@
 """Which events are communication between ranks."""
 
 import re
+from functools import lru_cache
 
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.traces.kernel_names import own_name
@@ -29,5 +30,6 @@ def find_collectives(trace: Trace) -> Column:
     return on_gpu if on_gpu.any() else trace.slices_of(ANNOTATION, OPERATOR) & trace.named(_ON_CPU.match)
 
 
+@lru_cache(1 << 14)
 def _is_collective_kernel(name: str) -> bool:
     return bool(_KERNEL.search(own_name(name))) and not _BY_INDUCTOR.match(name)
