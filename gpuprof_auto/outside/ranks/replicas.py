@@ -39,7 +39,7 @@ def _compare(replicas: list[Replica], source: str) -> Hearing:
     ):
         first, steps = replica.members[0], replica.steps
         # Until the last launch, a log's time on the GPU may be spent waiting for a slow host.
-        is_device_time_its_own = source == TRACES or 2 * tail.excess_ns > device.excess_ns
+        is_device_time_its_own = source == TRACES or (tail.pattern and 2 * tail.excess_ns > device.excess_ns)
         if (
             device.pattern
             and is_device_time_its_own

@@ -76,3 +76,8 @@ def test_scenarios_drawn_at_random():
     for seed in range(24, 30):
         gpu_accuracy.run_once(seed, answers)
     assert [score.case for score in gpu_accuracy.scores(answers) if not score.is_met] == []
+
+
+def test_a_replica_with_a_slow_host_is_not_drained_for_the_backlog_after_its_prefills():
+    gpu_accuracy.run_once(1_000_062, answers := defaultdict(list))
+    assert answers["drained"] == [False]
