@@ -17,7 +17,7 @@ from gpuprof_auto.outside.report.build import Report, build_report
 from tests.support.gpu_double.server import LOOPS, Batch, Server
 from tests.support.gpu_double.simulated import simulate
 
-REPORTED_SEED, RUNS, STEPS = 2_000_000, 500, 160
+REPORTED_SEED, RUNS, STEPS = 3_000_000, 500, 160
 CLEAR_STALL, NO_STALL = 2, 1.5  # times the same step without the injected delays
 
 Answers = defaultdict[str, list[bool]]

@@ -15,6 +15,8 @@ from gpuprof_auto.outside.words import as_ms
 _FREQUENT_SHARE = 0.2  # of the steps
 _FEWEST_FOR_A_CONDITION = 30
 _FAR_ABOVE = 3  # times what nine in ten of a condition's stalls lose
+_FEWEST_PERIODS, _LONGEST_PERIOD, _LEAST_IN_PERIOD = 10, 16, 0.8
+_MOST_AFTER_A_SYNC = 2.2  # times the expected: the host's time and the GPU's, one after the other
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,12 @@ def as_felt(
                 settled = [stalled for stalled in own if stalled.reason in {PREFILLS, CHUNK} - {reason}]
                 own = [*settled, *_share(gaps[0], others, frequent)]
         rare, conditions = _set_conditions_apart(own, count)
-        kept, found = kept + rare, found + conditions
+        found += conditions
+        for stalled in rare:
+            if (is_periodic := _is_periodic(stalled)).any():
+                found.append(_condition([replace(stalled, rows=stalled.rows[is_periodic])], np.inf, count))
+            if not is_periodic.all():
+                kept.append(replace(stalled, rows=stalled.rows[~is_periodic]))
     conditions = [
         replace(max(alike, key=lambda one: one.lost_ms), ranks=sorted({one.ranks[0] for one in alike}))
         for alike in partition(found, lambda condition: (condition.cause, condition.waited_for))
@@ -93,6 +100,19 @@ def _set_conditions_apart(own: list[Stalled], step_count: int) -> tuple[list[Sta
     bar_ns.setdefault("unknown", max((bar_ns[cause] for cause in bar_ns.keys() - {"prefill"}), default=0))
     rare = (replace(s, rows=s.rows[~_is_usual(s, bar_ns.get(s.reason.cause, 0))]) for s in own)
     return [stalled for stalled in rare if len(stalled.rows)], conditions
+
+
+def _is_periodic(stalled: Stalled) -> Column:
+    """A loop that waits for the GPU every few steps loses its overlap once in each period."""
+    rows = stalled.rows
+    is_short = rows["between_steps"] & (rows["duration_ns"] <= _MOST_AFTER_A_SYNC * rows["expected_ns"])
+    steps = np.unique(rows["step"][is_short])
+    if stalled.reason.cause != "unknown" or len(steps) < _FEWEST_PERIODS:
+        return np.zeros(len(rows), bool)
+    period = int(np.median(np.diff(steps)))
+    phase = np.bincount(steps % period).argmax()
+    is_regular = 1 < period <= _LONGEST_PERIOD and (steps % period == phase).mean() >= _LEAST_IN_PERIOD
+    return np.asarray(is_short & (rows["step"] % period == phase) & is_regular)
 
 
 def _is_usual(stalled: Stalled, bar_ns: float) -> Column:

@@ -81,3 +81,11 @@ def test_scenarios_drawn_at_random():
 def test_a_replica_with_a_slow_host_is_not_drained_for_the_backlog_after_its_prefills():
     gpu_accuracy.run_once(1_000_062, answers := defaultdict(list))
     assert answers["drained"] == [False]
+
+
+def test_the_gap_after_every_eighth_steps_sync_is_one_condition(tmp_path):
+    batches = [Batch(5, launches=0.2, schedule=5, is_graph=True)] * 160
+    batches[80] = replace(batches[80], delays={(0, "schedule"): 20})
+    report = report_on(tmp_path, [batches], "backlog")
+    assert [stall.step for stall in report.stalls] == [81]
+    assert [one.share_of_steps for one in report.conditions] == [pytest.approx(1 / 8, abs=0.015)]
