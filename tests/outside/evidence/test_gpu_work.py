@@ -94,7 +94,8 @@ def test_only_the_first_collective_of_the_b200_trace_follows_a_sync(real_traces)
 )
 def test_real_traces_lost_nothing(name, real_traces):
     ((file, processes),) = Sources([real_traces / name]).traces()
-    assert file.lost_launches == 0 and not any(traced.lacks_kernels.any() for traced in processes)
+    assert file.lost_launches == 0
+    assert any(traced.lacks_kernels.any() for traced in processes) == ("capture" in name)  # it ran no step
 
 
 @pytest.mark.parametrize("kept", [slice(0), slice(None, None, 8)], ids=["none", "one in eight"])
