@@ -79,7 +79,8 @@ def scores(name: str, outcomes: list[Outcome]) -> Iterator[Score]:
 
 if __name__ == "__main__":
     first = int(sys.argv[2]) if sys.argv[2:] else REPORTED_SEED
-    models = [simulated_traces.kernels_of(path) for path in sorted(Path(sys.argv[1]).glob("*.json.gz"))]
+    traces = sorted(Path(sys.argv[1]).glob("*.json.gz"))  # that of a graph's capture has no step to copy
+    models = [simulated_traces.kernels_of(path) for path in traces if "-capture" not in path.name]
     with tempfile.TemporaryDirectory() as name:
         (project := Project(Path(name))).write("main.py", GLOO_RANKS)
         simulated = [
