@@ -87,8 +87,8 @@ def compare(old_sources: Sources, new_sources: Sources) -> Diff:
         lacking = " and ".join(name for name, own in zip(("OLD", "NEW"), timed, strict=True) if not own)
         not_compared.append(f"no trace of {lacking} marks steps, and not both have a step log")
     verdicts = {stage.verdict for stage in stages.values()}
-    has_steps = any(len(traced.steps) > 1 for traced in old.stepped + new.stepped)
-    whole = None if stages or has_steps else _whole_traces(old.traces, new.traces)
+    goes_by_step = any(stages or len(traced.steps) > 1 for traced in old.stepped + new.stepped)
+    whole = None if goes_by_step else _whole_traces(old.traces, new.traces)
     kernels, operators = whole or ([], [])
     return Diff(
         verdict=next((v for v in (SLOWER, FASTER, UNCHANGED) if v in verdicts), NOT_COMPARABLE),
