@@ -185,9 +185,9 @@ def _split(member: Member, members: list[Member]) -> Split:
 
 def _is_split_unknown(activity: Activity, members: list[Member]) -> bool:
     member = activity.member
-    job = [other for other in members if other.job == member.job]
     if not member.is_named:
         return _has_collectives(activity)
+    job = [other for other in members if other.job == member.job]
     return len(job) < member.rank.world_size and (member.rank.dp, member.rank.pp) != (None, None)
 
 

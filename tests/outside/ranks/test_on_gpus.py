@@ -8,8 +8,8 @@ import pytest
 
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.ranks.comparable import replica_steps
-from gpuprof_auto.outside.ranks.jury import judge_ranks
 from tests.support import simulated_traces
+from tests.support.answers import ranks_of
 from tests.support.gpu_double import ROOT
 from tests.support.gpu_double.server import ALL_REDUCE, BACKLOG, GEMM, OVERLAP
 from tests.support.simulated_traces import LAYERS
@@ -41,7 +41,7 @@ TWO_RANKS = f"""
 
 
 def judge(folder):
-    return judge_ranks(Sources([folder]))
+    return ranks_of(folder)
 
 
 def slow_ranks(verdict):

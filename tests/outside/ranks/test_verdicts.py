@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from gpuprof_auto.outside.evidence.sources import Sources
-from gpuprof_auto.outside.ranks.jury import judge_ranks
 from gpuprof_auto.rundir.names import Rank
 from tests.support import simulated_traces
+from tests.support.answers import ranks_of
 from tests.support.programs import RunFolder
 from tests.support.simulated_logs import SCHEDULE, Log, in_lockstep, jittered, write_ranks
 from tests.support.simulated_traces import LAYERS
@@ -16,7 +15,7 @@ SHAPE = 4, 200
 
 
 def judge(*paths):
-    return judge_ranks(Sources(paths))
+    return ranks_of(*paths)
 
 
 def slow_ranks(verdict):

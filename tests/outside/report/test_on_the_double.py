@@ -6,8 +6,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import gpu_accuracy
-from gpuprof_auto.outside.evidence.sources import Sources
-from gpuprof_auto.outside.report.build import build_report
+from tests.support.answers import report_of
 from tests.support.gpu_double import gpu_double
 from tests.support.gpu_double.server import LOOPS, OVERLAP, SYNC, Batch
 from tests.support.gpu_double.simulated import simulate
@@ -30,7 +29,7 @@ TWO_PROCESSES = """
 
 def report_on(run, *scenario, **keywords):
     simulate(run, *scenario, **keywords)
-    return build_report(Sources([run]))[0]
+    return report_of(run)
 
 
 @pytest.mark.parametrize("loop", [SYNC, OVERLAP])

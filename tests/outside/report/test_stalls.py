@@ -6,9 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from gpuprof_auto.outside.evidence.sources import Sources
-from gpuprof_auto.outside.report.build import build_report
 from gpuprof_auto.rundir.step_log import CAPTURE_STOP
+from tests.support.answers import report_of
 from tests.support.simulated_logs import SCHEDULE, Log, in_lockstep, jittered, write_ranks
 from tests.support.snippets import GLOO_RANKS
 
@@ -50,7 +49,7 @@ STALLING = """
 
 
 def stalls_of(run):
-    return build_report(Sources([run]))[0].stalls
+    return report_of(run).stalls
 
 
 def causes_of(run):
@@ -139,7 +138,7 @@ def test_a_host_that_waits_for_a_long_gpu_step_has_not_stalled(tmp_path):
 
 def test_a_chunked_prompt_is_one_stall_and_a_starved_run_one_condition(real_traces, tmp_path):
     shutil.unpack_archive(real_traces / "runs/sglang-mixed-traffic.tar.gz", tmp_path, filter="data")
-    report = build_report(Sources([tmp_path / "sglang-mixed-traffic"]))[0]
+    report = report_of(tmp_path / "sglang-mixed-traffic")
     longest = max(report.stalls, key=lambda stall: stall.duration_ms)
     assert (longest.cause, longest.duration_ms) == ("prefill", pytest.approx(3873, rel=0.02))
     assert sum(longest.parts_ms.values()) == pytest.approx(longest.duration_ms - longest.expected_ms, abs=0.1)
@@ -152,7 +151,7 @@ def test_what_delays_most_steps_is_said_once_and_a_far_worse_step_is_still_a_sta
     forward[np.array(collecting) - 1] += 15
     forward[199] += 900
     pauses = [("gc generation 1", step, forward[step - 1] - 10) for step in collecting]
-    report = build_report(Sources([Log(forward, pauses=pauses).write(tmp_path)]))[0]
+    report = report_of(Log(forward, pauses=pauses).write(tmp_path))
     assert [(one.cause, one.share_of_steps, round(one.lost_ms)) for one in report.conditions] == [
         ("gc", 0.33, 99 * 15)
     ]
