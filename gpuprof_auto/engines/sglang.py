@@ -105,5 +105,12 @@ def loaded_model(result: None, runner: Any, *args: Any, **kwargs: Any) -> dict[s
     return {"model": runner.model, "cache_dtype": cache_dtype}
 
 
+def server_settings(runner: Any, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
+    if (given := getattr(runner, "server_args", None)) is None:
+        return None
+    names = getattr(given, "__struct_fields__", None) or vars(given)
+    return {name: getattr(given, name) for name in names}
+
+
 def operation_name(debug_name: str, **kwargs: Any) -> str:
     return debug_name

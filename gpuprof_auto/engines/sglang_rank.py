@@ -5,6 +5,8 @@ import sys
 from typing import Any
 
 shares_collectives = False  # with other data-parallel ranks
+follows_requests = False  # one rank does, of those that run the same scheduler
+role: str | None = None
 _replica: int | None = None
 
 
@@ -16,7 +18,7 @@ def remember_replica(owner: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def read_rank(scheduler: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    global shares_collectives
+    global shares_collectives, follows_requests, role
     if hasattr(scheduler, "tp_rank"):
         source = scheduler
     elif hasattr(scheduler, "ps"):
@@ -37,7 +39,11 @@ def read_rank(scheduler: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
     replica, replicas = (0, 1) if splits_attention else (dp, dp_size)
     # With distributed weights (DWDP), the ranks of data-parallel attention do not wait for each other.
     shares_collectives = bool(splits_attention and dp_size > 1 and size("dwdp_size") == 1)
-    role = getattr(getattr(scheduler, "disaggregation_mode", None), "value", None)
+    mode = getattr(getattr(scheduler, "disaggregation_mode", None), "value", None)
+    role = mode if mode in ("prefill", "decode") else None
+    follows_requests = (
+        pp == 0 and source.tp_rank % max(tp_size // dp_size if splits_attention else tp_size, 1) == 0
+    )
     return {
         "number": (replica * pp_size + pp) * tp_size + source.tp_rank,
         "world_size": replicas * pp_size * tp_size,
@@ -45,6 +51,6 @@ def read_rank(scheduler: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         "dp": dp if dp_size > 1 else None,
         "pp": pp if pp_size > 1 else None,
         "ep": source.moe_ep_rank if size("moe_ep_size") > 1 else None,
-        "role": role if role in ("prefill", "decode") else None,
+        "role": role,
         "shares_collectives": shares_collectives if dp_size > 1 else None,
     }

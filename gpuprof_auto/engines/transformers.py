@@ -1,9 +1,11 @@
 """The steps of Transformers' two loops: `generate` and continuous batching."""
 
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 
@@ -14,13 +16,17 @@ class _Generation:
     has_stepped: bool = False
     in_prefill: bool = False
     length: int = 0  # of each sequence so far; a static cache's own count is a tensor
+    prompt_tokens: int = 0
+    first_token_ns: int = 0
 
 
 class _ThreadState(threading.local):
     generation: _Generation | None = None
+    ended: _Generation | None = None
+    request_id = ""
 
 
-_thread = _ThreadState()
+_thread, _numbers = _ThreadState(), count(1)
 
 
 def own_model(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -31,6 +37,10 @@ def managed_model(manager: Any, /, *args: Any, **kwargs: Any) -> Any:
     return manager.model
 
 
+def batching_settings(manager: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    return dict(getattr(getattr(manager, "continuous_batching_config", None), "__dict__", {}))
+
+
 @contextmanager
 def generating(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
     outer = _thread.generation
@@ -38,7 +48,30 @@ def generating(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        _thread.generation = outer
+        _thread.generation, _thread.ended = outer, _thread.generation
+
+
+def generation_begins(*args: Any, **kwargs: Any) -> list[dict[str, Any]] | None:
+    """The outermost call is one request, whatever its batch."""
+    if _thread.generation is not None:
+        return None
+    _thread.request_id = f"generate-{next(_numbers)}"
+    return [{"id": _thread.request_id, "event": name} for name in ("arrived", "queued", "scheduled")]
+
+
+def generation_ends(result: Any, *args: Any, **kwargs: Any) -> list[dict[str, Any]] | None:
+    """Lengths are those of one padded row."""
+    ended, _thread.ended = _thread.ended, None
+    if _thread.generation is not None or ended is None:
+        return None
+    shape = getattr(getattr(result, "sequences", result), "shape", None)
+    sizes = {"prompt_tokens": ended.prompt_tokens or None}
+    if shape and ended.prompt_tokens and "inputs_embeds" not in kwargs:
+        sizes["output_tokens"] = max(shape[-1] - ended.prompt_tokens, 0)
+    return [
+        {"id": _thread.request_id, "event": "first_token", "time_ns": ended.first_token_ns},
+        {"id": _thread.request_id, "event": "finished", **sizes},
+    ]
 
 
 @contextmanager
@@ -64,6 +97,10 @@ def describe_model_call(model: Any, /, *args: Any, **kwargs: Any) -> dict[str, A
     batch_size, tokens = (shape[0], shape[0] * shape[1]) if shape else (None, None)
     generation.length += shape[1] if shape else 0
     context = shape[0] * generation.length if shape else None
+    if is_prefill:
+        generation.prompt_tokens = generation.length
+    elif not generation.first_token_ns:
+        generation.first_token_ns = time.monotonic_ns()
     stage = "prefill" if is_prefill else "decode"
     return {"stage": stage, "batch_size": batch_size, "tokens": tokens, "context": context}
 
@@ -80,16 +117,10 @@ def compute_stream(owner: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def describe_batch(manager: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    holder = getattr(manager.batch_processor, "inputs_and_outputs", manager.batch_processor)
-    if hasattr(holder, "io_pairs"):  # asynchronous batching alternates between two sets of buffers
-        holder = holder.io_pairs[holder.current_pair].host_io
-    entries = holder.requests_in_batch
-    context = getattr(holder, "total_seqlen_k", {}).get("full_attention")
-    # Its schedulers put prompts at one end of the batch.
-    is_plain = bool(entries) and getattr(holder, "total_seqlen_q", None) == len(entries)
-    if is_plain and context and not any(_describe_request(entries[end])[0] for end in (0, -1)):
-        return {"stage": "decode", "batch_size": len(entries), "tokens": len(entries), "context": context}
-    requests = [_describe_request(entry) for entry in entries]
+    if not (entries := entries_with_prompts(manager)) and (size := len(_inputs(manager).requests_in_batch)):
+        context = _inputs(manager).total_seqlen_k["full_attention"]
+        return {"stage": "decode", "batch_size": size, "tokens": size, "context": context}
+    requests = [describe_request(entry) for entry in entries]
     kinds, tokens = {is_prefill for is_prefill, _ in requests}, sum(length for _, length in requests)
     return {
         "stage": "mixed" if len(kinds) > 1 else "prefill" if True in kinds else "decode",
@@ -100,7 +131,23 @@ def describe_batch(manager: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
     }
 
 
-def _describe_request(entry: Any) -> tuple[bool, int]:
+def entries_with_prompts(manager: Any) -> Sequence[Any]:
+    """The whole batch, or nothing if it is plain to see that all of it decodes."""
+    inputs = _inputs(manager)
+    entries: Sequence[Any] = inputs.requests_in_batch
+    is_plain = getattr(inputs, "total_seqlen_q", None) == len(entries) > 0
+    is_plain = is_plain and bool(getattr(inputs, "total_seqlen_k", {}).get("full_attention"))
+    # Its schedulers put prompts at one end of the batch.
+    return () if is_plain and not any(describe_request(entries[end])[0] for end in (0, -1)) else entries
+
+
+def _inputs(manager: Any) -> Any:
+    holder = getattr(manager.batch_processor, "inputs_and_outputs", manager.batch_processor)
+    # Asynchronous batching alternates between two sets of buffers.
+    return holder.io_pairs[holder.current_pair].host_io if hasattr(holder, "io_pairs") else holder
+
+
+def describe_request(entry: Any) -> tuple[bool, int]:
     """Whether it is in prefill, and its tokens in this batch."""
     state = getattr(entry, "state", entry)
     if not hasattr(state, "initial_tokens"):

@@ -19,6 +19,16 @@ def loaded_model(result: None, worker: Any, *args: Any, **kwargs: Any) -> dict[s
     return {"model": worker.get_model(), "cache_dtype": worker.vllm_config.cache_config.cache_dtype}
 
 
+def engine_settings(worker: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    parts = ("model", "cache", "parallel", "scheduler", "compilation", "speculative", "attention", "lora")
+    configs = {part: getattr(worker.vllm_config, f"{part}_config", None) for part in parts}
+    return {
+        f"{part}.{name}": value
+        for part, config in configs.items()
+        for name, value in getattr(config, "__dict__", {}).items()
+    }
+
+
 def has_output(output: Any, *args: Any, **kwargs: Any) -> bool:
     return output is not None
 

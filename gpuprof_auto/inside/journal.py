@@ -69,8 +69,8 @@ class Journal:
                 self._folder = self.run.new_process_folder()
                 with suppress(OSError):  # some file systems have no locks
                     FileLock(self._folder.life_lock).acquire()
-                python = platform.python_version()
-                self.append(ProcessStarted(socket.gethostname(), os.getpid(), python, core.why_not_native))
+                host, python = socket.gethostname(), platform.python_version()
+                self.append(ProcessStarted(host, os.getpid(), python, core.why_not_native, os.getppid()))
                 self.count_disk(_FOLDER_BYTES)
             return self._folder
 

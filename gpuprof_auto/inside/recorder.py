@@ -1,7 +1,7 @@
 """The Recorder: the one door between the probes and all that a process records."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from time import monotonic_ns
@@ -15,9 +15,12 @@ from gpuprof_auto.inside.guard import Fuse
 from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.live.listener import Listener
 from gpuprof_auto.inside.live.overruns import OverrunSampler
+from gpuprof_auto.inside.live.standstill import StandstillWatch
 from gpuprof_auto.inside.live.watcher import Watcher
 from gpuprof_auto.inside.log import pauses
+from gpuprof_auto.inside.log.engine_settings import describe_settings
 from gpuprof_auto.inside.log.model import describe_model
+from gpuprof_auto.inside.log.requests import Requests
 from gpuprof_auto.inside.log.results import Results
 from gpuprof_auto.inside.log.step_log import StepLog
 from gpuprof_auto.inside.log.tally import Tally
@@ -27,7 +30,7 @@ from gpuprof_auto.inside.steps.device_time import DeviceTimer
 from gpuprof_auto.inside.steps.expected import ExpectedTimes
 from gpuprof_auto.inside.steps.step import Description, InferredStage, StepSource
 from gpuprof_auto.rundir.names import Rank
-from gpuprof_auto.rundir.records import StepRecord, WorkerReady
+from gpuprof_auto.rundir.records import EngineSettings, StepRecord, WorkerReady
 from gpuprof_auto.rundir.step_log import CACHE_FULL, DEVICE_STEP, DEVICE_STEPS
 from gpuprof_auto.settings.options import Settings
 
@@ -63,7 +66,9 @@ class Recorder:
         self.graphs = GraphRecorder(self.settings, self.journal, self.layers)
         self._models_noted = 0
         self._run_queue = RunQueue(self.progress, self._expected)
-        self._results = Results()
+        self._results, self._requests = Results(), Requests()
+        self._standstill = StandstillWatch(self.progress)
+        self._engine_settings: EngineSettings | None = None
         self._wait: core.Entered | None = None  # of requests, for which no batch runs
         self._maybe_idle_ns = 0
         self._device_fuse = Fuse(self.journal, "timing steps on the GPU")
@@ -94,6 +99,23 @@ class Recorder:
                 describe_model, model, cache_dtype
             ):
                 self.journal.note(found)
+
+    def settings_are(self, settings: Mapping[str, object]) -> None:
+        if (found := describe_settings(settings)) != self._engine_settings:
+            self._engine_settings = found
+            self.journal.note(found)
+
+    def requests_move(self, events: Iterable[Mapping[str, Any]]) -> None:
+        self._requests.log(events)
+
+    def load_is(self, load: Mapping[str, Any] | None) -> None:
+        self._requests.log_load(load)
+
+    def graph_capture_begins(self) -> None:
+        self._standstill.captures_graph = True
+
+    def graph_capture_ends(self) -> None:
+        self._standstill.captures_graph, self._standstill.passed_ns = False, monotonic_ns()
 
     def builds_graphs(self) -> bool:
         """Whether `has_built_graphs` is due."""
@@ -190,13 +212,13 @@ class Recorder:
         """There is no work."""
         if (step := self.step.get()) is None or not step.is_open:
             self._end_wait()
-            self.progress.is_idle = True
+            self.progress.is_idle = self._standstill.reports_idleness = True
             core.log_idleness()
             self._catch_up()
 
     def maybe_idle(self) -> None:
         """There is no work, unless a step follows soon."""
-        self._maybe_idle_ns = monotonic_ns()
+        self._maybe_idle_ns = self._standstill.passed_ns = monotonic_ns()
 
     def requests_wait(self) -> None:
         """There is work, but no batch can run."""
@@ -266,6 +288,7 @@ class Recorder:
 
     def _catch_up(self) -> None:
         """The loop may now spin for long, which would fill an open piece."""
+        self._standstill.passed_ns = monotonic_ns()
         self.collect_device_times()
         if self.progress.is_capturing:
             self.capturer.suspend()
@@ -362,11 +385,13 @@ class Recorder:
     def _go_live(self, rank: Rank) -> None:
         assert self.journal.run is not None
         folder, control = self.journal.folder(), self.journal.run.control
-        self._tally = Tally(folder.tally)
+        self._tally = tally = Tally(folder.tally)
         control.touch(0o600)  # the twin pays an exception for each look at a missing file
         self._listener = Listener(self.capturer, self.journal, control, folder.path.name, rank)
+        looking = Fuse(self.journal, "noticing a standstill")
         duties = {
-            "the heartbeat": self._tally.beat,
+            "the heartbeat": lambda: tally.beat(looking.call(self._standstill.look)),
+            "reading the load": self._requests.remind,
             "writing the journal": self.journal.catch_up,
             "checking the step log": self.log.replace_if_lost,
             "ending captures in time": self.capturer.ask_for_tick,

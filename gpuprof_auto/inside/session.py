@@ -55,7 +55,7 @@ class Session:
         self._watch_torch(preflight)
         instrument = partial(Instrumentation, self._recorder, root_steps, preflight)
         for table in engines + own:
-            attached = AttachedTable(table, self.journal, instrument)
+            attached = AttachedTable(self._wanted_of(table), self.journal, instrument)
             self._undo.callback(attached.detach)
             attached.watch_imports()
             if table in own:
@@ -82,6 +82,11 @@ class Session:
         # A module that we kept alive would have its globals set to None before its objects' finalizers ran.
         for table in self._own_tables:
             table.detach()
+
+    def _wanted_of(self, table: ProbeTable) -> ProbeTable:
+        if self._recorder.settings.requests:
+            return table
+        return replace(table, probes=tuple(p for p in table.probes if not p.only_follows_requests))
 
     def _check_probes(self) -> None:
         for table in self._own_tables:
@@ -110,15 +115,18 @@ class Session:
         if core.holds(LOGGING):
             pauses.watch_compilers(self.journal, self._undo)
             self._when_torch_is_imported(lambda torch: waits.watch_collectives(torch, self._undo))
-            self._when_torch_is_imported(
-                lambda torch: self._call_before(torch.cuda.CUDAGraph, "replay", recorder.step_replays_graph)
-            )
+            self._when_torch_is_imported(self._watch_graphs)
         if self.journal.run is not None:
             self._when_torch_is_imported(lambda _: self._stand_aside_for_other_profilers())
         if preflight.is_wanted:
             self._when_torch_is_imported(
                 lambda torch: self._call_before(torch.nn.Module, "__init__", preflight.unless_an_engine_will)
             )
+
+    def _watch_graphs(self, torch: Any) -> None:
+        self._call_before(torch.cuda.CUDAGraph, "replay", self._recorder.step_replays_graph)
+        self._call_before(torch.cuda.CUDAGraph, "capture_begin", self._recorder.graph_capture_begins)
+        self._call_before(torch.cuda.CUDAGraph, "capture_end", self._recorder.graph_capture_ends)
 
     def _stand_aside_for_other_profilers(self) -> None:
         # Looked up on each call: a forked child has a capturer of its own.

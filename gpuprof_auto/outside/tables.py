@@ -1,11 +1,13 @@
 """A table of results, which the terminal and the page both show."""
 
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 Cell = str | int | float | None
 
 _WIDEST_TEXT = 70
+_WIDTH = 100
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,19 @@ class Table:
         headers = list(map(_on_one_line, table.headers))
         more = f"\n... and {len(self.rows) - most_rows:,} more" * (len(self.rows) > most_rows)
         return f"{self.title}\n{tabulate(cells, headers, disable_numparse=True, colalign=align)}{more}"
+
+
+def bullet(sentence: str, next_step: str | None = None) -> Iterator[str]:
+    for mark, text in (("* ", sentence), ("  ", next_step and f"Next: {next_step}")):
+        if text:
+            yield textwrap.fill(
+                text,
+                _WIDTH,
+                initial_indent=mark,
+                subsequent_indent="  ",
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
 
 
 def format_cell(cell: Cell) -> str:

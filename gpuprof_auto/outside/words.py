@@ -1,6 +1,7 @@
 """Numbers as messages show them."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from itertools import groupby
 
 
@@ -15,9 +16,23 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def name_of_records(kind: str) -> str:
+    return kind.replace("idle_spans", "spans between steps").replace("request_events", "requests")
+
+
 def as_ms(duration_ns: float) -> float:
     """For JSON."""
     return round(float(duration_ns) / 1e6, 6)
+
+
+def as_time(unix_ns: int) -> str:
+    """For JSON, in the local time zone."""
+    return datetime.fromtimestamp(unix_ns / 1e9).astimezone().isoformat(timespec="milliseconds")
+
+
+def in_time(duration_ns: float) -> str:
+    seconds = duration_ns / 1e9
+    return f"{seconds:,.{0 if seconds >= 100 else 1}f} s" if seconds >= 1 else in_ms(duration_ns)
 
 
 def in_ms(duration_ns: float) -> str:

@@ -158,6 +158,10 @@ class RunDirectory:
         return self.processes / "published.jsonl"
 
     @property
+    def hangs(self) -> Path:
+        return self.processes / "hangs.jsonl"
+
+    @property
     def finish_lock(self) -> Path:
         return self.processes / "finish.lock"
 

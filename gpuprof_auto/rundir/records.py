@@ -23,12 +23,18 @@ class ProcessStarted:
     pid: int
     python: str
     why_not_native: str | None = None
+    parent_pid: int | None = None
 
 
 @dataclass(frozen=True)
 class EngineFound:
     name: str
     version: str | None
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    values: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -170,6 +176,7 @@ class PreflightMeasured:
 Record = (
     ProcessStarted
     | EngineFound
+    | EngineSettings
     | ProbeAttached
     | ProbeMissing
     | LayersNamed

@@ -34,15 +34,30 @@ STEP_FIELDS = {
 DEVICE_FIELDS = {"device_start_ns": "q", "device_end_ns": "q", "launched_ns": "q", "start_ns": "q"}
 RESULT_FIELDS = {"produced": "I", "drafted": "I", "start_ns": "q"}
 STACK_FIELDS = {"step": "q", "text": "2032s", "start_ns": "q"}
+# A request is known by a hash of its id. An id that is too long for one record goes on in the next.
+ID_PART_BYTES = 48
+REQUEST_ID_FIELDS = {"key": "8s", "text": f"{ID_PART_BYTES}s", "start_ns": "q"}
+REQUEST_EVENT_FIELDS = {
+    "key": "8s",
+    "event": "I",
+    "prompt_tokens": "I",
+    "cached_tokens": "I",
+    "output_tokens": "I",
+    "start_ns": "q",
+}
+LOAD_FIELDS = {
+    "running": "I",
+    "waiting": "I",
+    "most_running": "I",
+    "held_by": "I",
+    "cache_use": "d",
+    "start_ns": "q",
+}
 UNKNOWN_COUNT = 2**32 - 1
 UNKNOWN_NS = -1
 
-SPAN, STEP, STACK, DEVICE_STEP, RESULT = (
-    struct.Struct("<" + "".join(fields.values()))
-    for fields in (SPAN_FIELDS, STEP_FIELDS, STACK_FIELDS, DEVICE_FIELDS, RESULT_FIELDS)
-)
-
-# Each ring's fields, and its share of the file in 80ths. 80 MiB hold 390,000 steps and 1,110,000 spans.
+# Each ring's fields, and its MiB of a log of the default size. A record's size must divide a page.
+DEFAULT_MIB = 100
 RINGS: dict[str, tuple[Fields, float]] = {
     "steps": (STEP_FIELDS, 24),
     "spans": (SPAN_FIELDS, 34),
@@ -51,8 +66,16 @@ RINGS: dict[str, tuple[Fields, float]] = {
     "stacks": (STACK_FIELDS, 1),
     "device_steps": (DEVICE_FIELDS, 12),
     "results": (RESULT_FIELDS, 6),
+    "request_events": (REQUEST_EVENT_FIELDS, 10),
+    "request_ids": (REQUEST_ID_FIELDS, 5),
+    "loads": (LOAD_FIELDS, 5),
 }
-STEPS, SPANS, IDLE_SPANS, PAUSES, STACKS, DEVICE_STEPS, RESULTS = range(len(RINGS))
+STEPS, SPANS, IDLE_SPANS, PAUSES, STACKS, DEVICE_STEPS, RESULTS, REQUEST_EVENTS, REQUEST_IDS, LOADS = range(
+    len(RINGS)
+)
+STEP, SPAN, _, _, STACK, DEVICE_STEP, RESULT, REQUEST_EVENT, REQUEST_ID, LOAD = (
+    struct.Struct("<" + "".join(fields.values())) for fields, _ in RINGS.values()
+)
 NAMES = "names"  # no ring, but UTF-8 lines: a name, and after a tab its role
 _NAMES_SHARE = 1
 
@@ -130,7 +153,7 @@ def share_out(total_bytes: int) -> list[Region]:
     """The rings in their order, and then the names."""
 
     def region(kind: str, fields: Fields, share: float) -> Region:
-        size = int((total_bytes - PAGE) * share / 80) // STACK.size * STACK.size
+        size = int((total_bytes - PAGE) * share / DEFAULT_MIB) // STACK.size * STACK.size
         return Region(kind, 0, size, 0, False, fields)
 
     return lay_out([*(region(kind, *ring) for kind, ring in RINGS.items()), region(NAMES, {}, _NAMES_SHARE)])

@@ -47,7 +47,8 @@ class Settings:
     probe_table: ProbeTable | None = None
     layers: int = 0
     step_log: bool = True
-    step_log_bytes: int = 80 << 20
+    step_log_bytes: int = 100 << 20
+    requests: bool = True
     preflight: bool = False
     preflight_threshold: float = 0.9
     max_disk_bytes: int = 10**10
@@ -138,7 +139,9 @@ OPTIONS = (
     Option("step_log", "GPUPROF_STEP_LOG", values.parse_bool, ("--no-step-log",),
            help="Switch the step log off."),
     Option("step_log_bytes", "GPUPROF_STEP_LOG_SIZE", _parse_log_size, ("--step-log-size",), "SIZE",
-           "The size of each process's step log. Default: 80MiB."),
+           "The size of each process's step log. Default: 100MiB."),
+    Option("requests", "GPUPROF_REQUESTS", values.parse_bool, ("--no-requests",),
+           help="Do not follow requests."),
     Option("preflight", "GPUPROF_PREFLIGHT", values.parse_bool, ("--preflight",),
            help="Benchmark every rank once, at start-up.", sglang_variable="SGLANG_DETECT_SLOW_RANK"),
     Option("preflight_threshold", "GPUPROF_PREFLIGHT_THRESHOLD", _parse_share, ("--preflight-threshold",),

@@ -57,6 +57,10 @@ class Probe:
     graph_replay: bool | Location = False
     builds_graphs: bool = False
     result: Location | None = None
+    requests: Location | None = None
+    requests_after: Location | None = None
+    load: Location | None = None
+    settings: Location | None = None
     rank: Location | None = None
     model: Location | None = None
     model_after: Location | None = None
@@ -76,6 +80,12 @@ class Probe:
     @property
     def is_step(self) -> bool:
         return bool(self.step or self.describe)
+
+    @property
+    def only_follows_requests(self) -> bool:
+        rest = replace(self, requests=None, requests_after=None, load=None, since=(), until=None)
+        follows = self.requests or self.requests_after or self.load
+        return bool(follows) and rest == Probe(self.name, self.at, span=False)
 
     def expected_in(self, version: str | None) -> bool:
         """Whether this version of the engine should have the probe, so that its absence is news."""
@@ -266,6 +276,10 @@ _PROBE_KEYS: dict[str, Callable[[Any], Any]] = {
     "graph_replay": _flag_or_hook,
     "builds_graphs": _flag,
     "result": _hook,
+    "requests": _hook,
+    "requests_after": _hook,
+    "load": _hook,
+    "settings": _hook,
     "rank": _hook,
     "model": _hook,
     "model_after": _hook,

@@ -79,7 +79,7 @@ def step_log(folder, random):
     run = RunDirectory(shutil.copytree(RUN, folder / "run", ignore=shutil.ignore_patterns("*.gz")))
     path = random.choice(sorted(run.processes.glob("*/steps.ring")))
     path.write_bytes(mutate(path.read_bytes(), random, is_text=False))
-    read_status(run)
+    read_status([run], [])
     report_on(run.path)
     finish_run(run)
 

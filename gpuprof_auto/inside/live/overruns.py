@@ -2,18 +2,15 @@
 
 import sys
 import time
-from pathlib import Path
-from types import FrameType
 
 from gpuprof_auto.inside import core
+from gpuprof_auto.inside.live import stacks
 from gpuprof_auto.inside.steps.expected import ExpectedTimes
 from gpuprof_auto.rundir.step_log import STACK, STACKS
 
 _OVERRUN = 2  # times the expected time
 _SHORTEST_NS = 10_000_000
 _WITHOUT_EXPECTATION_NS = 10**9
-_DEEPEST = 40
-_HIDDEN_FILES = (str(Path(__file__).parents[1]), "<gpuprof", "<frozen importlib")
 
 
 class OverrunSampler:
@@ -42,15 +39,5 @@ class OverrunSampler:
             self._sampled, self._next_age_ns = latest, 2 * age_ns
         else:
             return
-        text = _describe(sys._current_frames().get(latest.thread)).encode(errors="replace")
+        text = stacks.describe(sys._current_frames().get(latest.thread)).encode(errors="replace")
         core.log_record(STACKS, STACK.pack(latest.number, text, time.monotonic_ns()))
-
-
-def _describe(frame: FrameType | None) -> str:
-    """Innermost first. Names only: a line of source may hold a secret."""
-    lines: list[str] = []
-    while frame is not None and len(lines) < _DEEPEST:
-        if not (file := frame.f_code.co_filename).startswith(_HIDDEN_FILES):
-            lines.append(f"{'/'.join(file.split('/')[-3:])}:{frame.f_lineno} {frame.f_code.co_name}")
-        frame = frame.f_back
-    return "\n".join(lines)

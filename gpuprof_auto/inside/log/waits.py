@@ -1,7 +1,9 @@
 """Time that a thread spends waiting: for other ranks, or for a free core."""
 
 import os
+import sys
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import update_wrapper
 from time import monotonic_ns
 from typing import Any
@@ -20,6 +22,17 @@ _OVERRUN = 1.5  # times the expected time
 _COLLECTIVE_NAME, _CPU_NAME = names.code(COLLECTIVE_WAIT, "wait"), names.code(CPU_WAIT)
 
 
+@dataclass
+class _Collectives:
+    """Those that the host has waited for."""
+
+    latest_ns: int = 0
+    calls: dict[str, int] = field(default_factory=dict)  # by the function that waited
+
+
+collectives = _Collectives()
+
+
 def watch_collectives(torch: Any, undo: ExitStack) -> None:
     """Every blocking call of torch.distributed ends in `Work.wait`, which Dynamo never looks at."""
     if not torch.distributed.is_available():
@@ -33,7 +46,9 @@ def watch_collectives(torch: Any, undo: ExitStack) -> None:
             return original(self, *args, **kwargs)
         began_ns = monotonic_ns()
         result = original(self, *args, **kwargs)
-        if monotonic_ns() - began_ns >= _SHORTEST_COLLECTIVE_NS and not core.holds(NO_LOG_YET):
+        if (now_ns := monotonic_ns()) - began_ns >= _SHORTEST_COLLECTIVE_NS and not core.holds(NO_LOG_YET):
+            caller = (sys._getframe().f_back or sys._getframe()).f_code.co_name
+            collectives.latest_ns, collectives.calls[caller] = now_ns, collectives.calls.get(caller, 0) + 1
             core.log_span(SPANS, _COLLECTIVE_NAME, began_ns)
         return result
 

@@ -9,7 +9,15 @@ from functools import partial
 from typing import Any, get_args
 
 from gpuprof_auto.inside import core
-from gpuprof_auto.inside.core.conditions import ALWAYS, HAS_DEVICE, HAS_DRAFTS, NO_LOG_YET, NO_RANK_YET
+from gpuprof_auto.inside.core.conditions import (
+    ALWAYS,
+    HAS_DEVICE,
+    HAS_DRAFTS,
+    LOAD_IS_DUE,
+    LOGGING,
+    NO_LOG_YET,
+    NO_RANK_YET,
+)
 from gpuprof_auto.inside.guard import Fuse
 from gpuprof_auto.inside.probes.phases import Phases
 from gpuprof_auto.inside.probes.preflight import Preflight
@@ -67,6 +75,10 @@ class Instrumentation:
             yield self._event(True, self._preflight.measure_once)
         if probe.model:
             yield self._hook(probe.model, self._model_is)
+        if probe.settings:
+            yield self._hook(probe.settings, recorder.settings_are)
+        if probe.requests and recorder.settings.requests:
+            yield self._request_hook(probe.requests, Extent.CALL)
         if probe.idle:
             yield self._idleness(probe.idle, Extent.CALL)
         if probe.graph_replay:
@@ -127,6 +139,10 @@ class Instrumentation:
             yield self._hook(probe.model_after, self._model_is, extent=Extent.RESULT)
         if probe.result:
             yield self._hook(probe.result, recorder.step_produced, HAS_DRAFTS, Extent.RESULT)
+        if probe.requests_after and recorder.settings.requests:
+            yield self._request_hook(probe.requests_after, Extent.RESULT)
+        if probe.load and recorder.settings.requests and recorder.settings.step_log:
+            yield self._load_hook(probe.load)
         if probe.ends_step:
             yield self._event(probe.ends_step, recorder.step_is_over, extent=Extent.RESULT)
         if probe.idle_after:
@@ -139,6 +155,22 @@ class Instrumentation:
         scope = Scope(self._fuse, then, when=when, extent=extent)
         scope.ask = _lazily(at, partial(setattr, scope, "ask"))
         return scope
+
+    def _request_hook(self, at: Location, extent: Extent) -> Scope:
+        """With a fuse of its own, so that its failure does not cost the probe's steps."""
+        fuse = Fuse(self._recorder.journal, f"following requests in {self._probe.name}")
+        scope = Scope(fuse, self._recorder.requests_move, when=LOGGING, extent=extent)
+        scope.ask = _lazily(at, partial(setattr, scope, "ask"))
+        return scope
+
+    def _load_hook(self, at: Location) -> Scope:
+        """An answer of None is passed on too, or the load would stay due."""
+        fuse, hook = Fuse(self._recorder.journal, f"reading the load in {self._probe.name}"), _lazily(at)
+
+        def read(*args: Any, **kwargs: Any) -> None:
+            self._recorder.load_is(hook(*args, **kwargs))
+
+        return Scope(fuse, read, when=LOAD_IS_DUE, extent=Extent.RESULT)
 
     def _event(
         self,
@@ -224,9 +256,13 @@ class Instrumentation:
 def _lazily(at: Location, remember: Callable[[Function], object] = bool) -> Function:
     """A hook is imported at its first call: while the probe attaches, the import could be circular."""
 
+    function: Any = None
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        function: Any = functools.reduce(getattr, at.attribute.split("."), importlib.import_module(at.module))
-        remember(function)
+        nonlocal function
+        if function is None:
+            function = functools.reduce(getattr, at.attribute.split("."), importlib.import_module(at.module))
+            remember(function)
         return function(*args, **kwargs)
 
     return call

@@ -32,7 +32,7 @@ def capture(run: Path, windows: str, timeout: float | None, **flags: Any) -> Non
     from gpuprof_auto.outside.finish.finish import finish_run
     from gpuprof_auto.outside.finish.manifest import read_manifest
     from gpuprof_auto.outside.finish.summary import describe_request
-    from gpuprof_auto.outside.live import requests
+    from gpuprof_auto.outside.live import orders
 
     if not parse_setting("WINDOWS", windows, parse_windows):
         raise InputError("WINDOWS is empty: expected such as decode:5")
@@ -41,15 +41,15 @@ def capture(run: Path, windows: str, timeout: float | None, **flags: Any) -> Non
     inherited = read_manifest(directory).settings | {"GPUPROF_PROBES": "", "GPUPROF_PROFILE_ID": ""}
     settings = load_settings(inherited | variables)
     with long_work():
-        request = requests.arm(directory, settings, variables)
+        request = orders.arm(directory, settings, variables)
         if request.silent:
-            say(f"{requests.describe_ranks(request.silent)} did not answer; the others go ahead")
+            say(f"{orders.describe_ranks(request.silent)} did not answer; the others go ahead")
         say(f"armed {','.join(map(str, settings.windows))} as {request.id}; waiting for the steps")
         try:
-            requests.wait_for(directory, request, sum(w.steps * w.repeat for w in settings.windows), timeout)
+            orders.wait_for(directory, request, sum(w.steps * w.repeat for w in settings.windows), timeout)
         except KeyboardInterrupt:
             say("ending the capture early")
-        requests.stop(directory, request.id)
+        orders.stop(directory, request.id)
         lines, files, is_whole = describe_request(finish_run(directory, ended=False), request.id)
     for line in lines:
         say(line)

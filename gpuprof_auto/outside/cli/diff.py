@@ -1,6 +1,7 @@
 """gpuprof diff"""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -25,7 +26,9 @@ _MOST_ROWS = 10
 @click.argument("old", type=ANY_PATH)
 @click.argument("new", type=ANY_PATH)
 @click.option(
-    "--fail-above", metavar="3%", help="Exit with 1 if a stage is slower by more than this and the noise."
+    "--fail-above",
+    metavar="3%",
+    help="Exit with 1 on a regression above this, and with 3 if one cannot be ruled out.",
 )
 @JSON_FLAG
 @GRAPH_CAPTURES
@@ -42,6 +45,7 @@ def diff(
     limit = None if fail_above is None else _parse_share(fail_above)
     name_newer_runs([old, new])
     with long_work():
+        from gpuprof_auto.outside.diff import gate
         from gpuprof_auto.outside.diff.compare import compare
         from gpuprof_auto.outside.diff.text import diff_text
         from gpuprof_auto.outside.evidence.sources import Sources
@@ -50,12 +54,15 @@ def diff(
         graphs = GraphLibrary(graph_captures)
         result = compare(before := Sources([old], graphs), after := Sources([new], graphs))
         graphs.check_given()
+        result = replace(result, gate=None if limit is None else gate.judge(result, limit))
     warn_of(before.problems + after.problems)
     if as_json:
         print_json(result)
     else:
         show(diff_text(result), _MOST_ROWS)
-    raise SystemExit(3 if not result.stages else int(limit is not None and result.is_slower_by(limit)))
+    if result.gate:
+        raise SystemExit({gate.PASSED: 0, gate.FAILED: 1, gate.UNDECIDED: 3}[result.gate.verdict])
+    raise SystemExit(0 if result.stages else 3)
 
 
 def _parse_share(text: str) -> float:

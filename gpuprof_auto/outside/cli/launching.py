@@ -11,7 +11,7 @@ from typing import NoReturn
 from gpuprof_auto.outside.cli.common import keep_libraries_light, say
 from gpuprof_auto.outside.cli.ending import end_run
 from gpuprof_auto.outside.files import create_private, lock_for_life
-from gpuprof_auto.outside.finish.meanwhile import publishing_meanwhile
+from gpuprof_auto.outside.finish.meanwhile import working_meanwhile
 from gpuprof_auto.outside.launch.afterwards import work_afterwards
 from gpuprof_auto.outside.launch.child import Child, exit_like
 from gpuprof_auto.outside.launch.environment import NoRunDirectory, prepare_run, tell_outer_run
@@ -36,7 +36,7 @@ def launch(command: tuple[str, ...], environ: dict[str, str]) -> NoReturn:
         say(warning.replace("runs", "ran", 1))
         exit_like(returncode)
     keep_libraries_light()
-    with publishing_meanwhile(run, say):
+    with working_meanwhile(run, say):
         returncode = child.wait()
     try:
         with suppress(OSError):

@@ -13,12 +13,27 @@ from gpuprof_auto.outside.cli.merge import merge
 from gpuprof_auto.outside.cli.preflight import preflight
 from gpuprof_auto.outside.cli.ranks import ranks
 from gpuprof_auto.outside.cli.report import report
+from gpuprof_auto.outside.cli.requests import requests
 from gpuprof_auto.outside.cli.status import status
 from gpuprof_auto.outside.cli.stop import stop
 
 
 @click.group(
-    commands=[capture, convert, diff, doctor, env, finish, merge, preflight, ranks, report, status, stop],
+    commands=[
+        capture,
+        convert,
+        diff,
+        doctor,
+        env,
+        finish,
+        merge,
+        preflight,
+        ranks,
+        report,
+        requests,
+        status,
+        stop,
+    ],
     context_settings=HELP_FLAGS,
 )
 @click.version_option(package_name="gpuprof-auto")

@@ -17,15 +17,15 @@ def stop(run: Path) -> None:
         gpuprof stop gpuprof-runs/20261225-184410
     """
     from gpuprof_auto.outside.finish.finish import finish_run
-    from gpuprof_auto.outside.live import requests
+    from gpuprof_auto.outside.live import orders
 
     directory = follow_live_run(run)
     with long_work():
-        had_windows, still_have = requests.stop(directory)
+        had_windows, still_have = orders.stop(directory)
         if not had_windows:
             say("no window is armed")
             return
         finish_run(directory, ended=False)
     if still_have:
-        say(f"{requests.describe_ranks(still_have)} will stop at the next step")
+        say(f"{orders.describe_ranks(still_have)} will stop at the next step")
     say(f"stopped; what was recorded is in {directory.path}")

@@ -1,22 +1,32 @@
 """The comparison: its verdict, and the spans and kernels that account for a change."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
-from gpuprof_auto.outside.diff.matching import FEWEST_MATCHED, Match, Side, match
-from gpuprof_auto.outside.diff.setups import Difference, compare_setups
+from gpuprof_auto.outside.diff.matching import (
+    FASTER,
+    FEWEST_MATCHED,
+    NOT_COMPARABLE,
+    SLOWER,
+    UNCHANGED,
+    Match,
+    Side,
+    match,
+    verdict_of,
+)
+from gpuprof_auto.outside.diff.results import Diff, Part, StageChange
+from gpuprof_auto.outside.diff.serving import compare_batches, compare_request_times, compare_throughput
+from gpuprof_auto.outside.diff.setups import compare_setups
 from gpuprof_auto.outside.evidence.activity import Activity, Traced
 from gpuprof_auto.outside.evidence.members import Leaders
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.evidence.steps import Breakdown, Steps, mean_per_step
+from gpuprof_auto.outside.requests.served import Served
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ms
 from gpuprof_auto.settings.windows import STAGES
-
-SLOWER, FASTER, UNCHANGED, NOT_COMPARABLE = "slower", "faster", "unchanged", "not_enough_evidence"
 
 _MOST_PARTS = 20
 _MOST_UNNAMED = 0.1  # of the time in kernels
@@ -25,45 +35,10 @@ _LEAST_PART = 0.002  # of the total
 _Activity = TypeVar("_Activity", bound=Activity)
 
 
-@dataclass(frozen=True)
-class Part:
-    name: str
-    old_ms: float
-    new_ms: float
-    change_ms: float
-
-
-@dataclass(frozen=True)
-class StageChange:
-    verdict: str
-    matched_steps: int
-    old_ms: float
-    new_ms: float
-    change: float  # these two are shares of the old time
-    noise: float
-    spans: list[Part]
-    kernels: list[Part]
-    operators: list[Part]  # their kernels' time
-
-
-@dataclass(frozen=True)
-class Diff:
-    verdict: str
-    source: str
-    stages: dict[str, StageChange]
-    not_compared: list[str]
-    whole_trace_kernels: list[Part]  # where the traces mark no steps, or one each
-    whole_trace_operators: list[Part]
-    differences: list[Difference]
-    schema: int = 1
-
-    def is_slower_by(self, share: float) -> bool:
-        return any(stage.verdict == SLOWER and stage.change > share for stage in self.stages.values())
-
-
 class _Evidence:
     def __init__(self, sources: Sources) -> None:
         self.logs = _of_leaders(sources.logs())
+        self.served = Served(sources, self.logs)
         self.traces = [traced for _, processes in sources.traces() for traced in processes]
         self.stepped = [traced for traced in self.traces if traced.has_steps]
         self.has_log = any(log.steps.is_undisturbed.any() for log in self.logs)
@@ -79,14 +54,17 @@ def compare(old_sources: Sources, new_sources: Sources) -> Diff:
     stages, not_compared = {}, []
     for code, name in enumerate(STAGES) if all(timed) else ():
         sides = Side(timed[0], code), Side(timed[1], code)
-        if (found := match(*sides)) and found.steps >= FEWEST_MATCHED:
+        if (found := match(*sides)) and found.times.matched >= FEWEST_MATCHED:
             stages[name] = _change(found, *timed, *_kernels_and_operators(old.stepped, new.stepped, code))
         elif sides[0].steps or sides[1].steps:
             not_compared.append(f"{name}: {_why_not(found, sides[0].steps, sides[1].steps)}")
     if not all(timed):
         lacking = " and ".join(name for name, own in zip(("OLD", "NEW"), timed, strict=True) if not own)
         not_compared.append(f"no trace of {lacking} marks steps, and not both have a step log")
-    verdicts = {stage.verdict for stage in stages.values()}
+    throughput = compare_throughput(old.served, new.served)
+    request_times = compare_request_times(old.served, new.served)
+    verdicts = {stage.verdict for stage in stages.values()} | ({throughput.verdict} if throughput else set())
+    verdicts |= {time.verdict for time in request_times.values() if time.at_like_load}
     goes_by_step = any(stages or len(traced.steps) > 1 for traced in old.stepped + new.stepped)
     whole = None if goes_by_step else _whole_traces(old.traces, new.traces)
     kernels, operators = whole or ([], [])
@@ -98,6 +76,9 @@ def compare(old_sources: Sources, new_sources: Sources) -> Diff:
         whole_trace_kernels=kernels,
         whole_trace_operators=operators,
         differences=compare_setups(old_sources, new_sources),
+        throughput=throughput,
+        batches=compare_batches(*timed) if all(timed) else {},
+        request_times=request_times,
     )
 
 
@@ -109,14 +90,15 @@ def _of_leaders(activities: Iterable[_Activity]) -> list[_Activity]:
 def _change(
     found: Match, old: Sequence[Activity], new: Sequence[Activity], kernels: list[Part], operators: list[Part]
 ) -> StageChange:
-    change = found.new_ns / max(found.old_ns, 1) - 1
+    times = found.times
     return StageChange(
-        verdict=SLOWER if change > found.noise else FASTER if change < -found.noise else UNCHANGED,
-        matched_steps=found.steps,
-        old_ms=as_ms(found.old_ns),
-        new_ms=as_ms(found.new_ns),
-        change=round(change, 5),
-        noise=round(found.noise, 5),
+        verdict=verdict_of(times.change, times.noise),
+        matched_steps=times.matched,
+        old_ms=as_ms(times.old_ns),
+        new_ms=as_ms(times.new_ns),
+        change=round(times.change, 5),
+        noise=round(times.noise, 5),
+        matched_share=round(times.share, 4),
         spans=_parts([a.spans for a in old], found.old_weights, [a.spans for a in new], found.new_weights),
         kernels=kernels,
         operators=operators,
@@ -169,7 +151,7 @@ def _parts(
 
 def _why_not(found: Match | None, old: Steps, new: Steps) -> str:
     overlap = (
-        f"only {found.steps} of the {FEWEST_MATCHED} steps needed match"
+        f"only {found.times.matched} of the {FEWEST_MATCHED} steps needed match"
         if found
         else "the loads do not overlap"
     )

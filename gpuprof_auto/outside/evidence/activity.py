@@ -36,6 +36,7 @@ class Logged(Activity):
     put_aside: Cover  # asleep, or taking new weights
     stacks: list[StackSample]
     overwritten: list[str]  # the kinds of record whose oldest are lost
+    is_standing_still: bool = False  # the log ends inside a step that holds no prefill, or the wait for one
 
     @classmethod
     def without_pauses(cls, a: Activity) -> "Logged":

@@ -7,7 +7,7 @@ from gpuprof_auto.outside.evidence.intervals import Cover
 from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.spans import Intervals, SpansOfSteps
-from gpuprof_auto.outside.evidence.steps import UNKNOWN, Steps, gaps_between
+from gpuprof_auto.outside.evidence.steps import DECODE, UNKNOWN, Steps, gaps_between
 from gpuprof_auto.outside.steps.reader import StepLog
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, UNKNOWN_COUNT
@@ -40,6 +40,7 @@ def read_logged(member: Member, log: StepLog) -> Logged | None:
         put_aside=_put_aside(log, roles, int(steps.end_ns.max())),
         stacks=[StackSample(int(s["start_ns"]), s["text"].decode(errors="replace")) for s in log.stacks],
         overwritten=log.overwritten,
+        is_standing_still=log.steps["stage"][-1] == DECODE and _has_open_work(log, roles),
     )
 
 
@@ -83,6 +84,11 @@ def read_steps(log: StepLog) -> Steps:
         graph_replays=records["graph_replays"].copy(),
         is_captured=records["is_captured"] != 0,
     )
+
+
+def _has_open_work(log: StepLog, roles: Roles) -> bool:
+    still_open = log.spans[log.spans["end_ns"] == 0]
+    return not log.steps["end_ns"][-1] or bool(len(_named(log, still_open, *roles.names("results"))))
 
 
 def _first_whole_ns(spans: Column) -> int:

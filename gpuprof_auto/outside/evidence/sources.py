@@ -17,6 +17,7 @@ from gpuprof_auto.outside.evidence.logged import read_logged
 from gpuprof_auto.outside.evidence.losses import describe_losses
 from gpuprof_auto.outside.evidence.members import Member, Roster
 from gpuprof_auto.outside.evidence.processes import Process, split_by_process
+from gpuprof_auto.outside.evidence.request_log import RequestLog
 from gpuprof_auto.outside.evidence.traced import Known, read_traced
 from gpuprof_auto.outside.files import noting_failure
 from gpuprof_auto.outside.finish.damage import find_damage
@@ -76,6 +77,7 @@ class TraceFile:
 class Sources:
     def __init__(self, paths: Sequence[Path], graphs: GraphLibrary | None = None) -> None:
         self.problems: list[str] = []  # with parts of a run; the rest of it is still read
+        self._request_logs: dict[Path, RequestLog | None] = {}
         self.unread: list[Path] = []  # traces outside any run
         self.graphs, self._roster = graphs or GraphLibrary(), Roster()
         paths = list({path.resolve(): path for given in paths for path in _runs_or_itself(given)}.values())
@@ -117,8 +119,20 @@ class Sources:
     def step_log_of(self, process: ProcessLog) -> StepLog | None:
         with noting_failure(process.folder.step_log, self.problems):
             if process.has_step_log():
-                return read_step_log(process.folder.step_log)
+                log = read_step_log(process.folder.step_log)
+                self._request_logs[process.folder.path] = RequestLog.of(process, log)
+                return log
         return None
+
+    def request_logs(self) -> list[RequestLog]:
+        """Ask after `logs`, so that no file is read twice."""
+        processes = [
+            process for run in self.runs for process in (*(log for _, log in run.workers), *run.others)
+        ]
+        for process in processes:
+            if process.folder.path not in self._request_logs:
+                self.step_log_of(process)
+        return [log for process in processes if (log := self._request_logs.get(process.folder.path))]
 
     def traces(self) -> Iterator[tuple[TraceFile, list[Traced]]]:
         """A file that cannot be read is left out, unless there is nothing else. So is a front end's."""

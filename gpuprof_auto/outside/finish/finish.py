@@ -27,6 +27,8 @@ from gpuprof_auto.outside.finish.outcomes import capture_outcomes
 from gpuprof_auto.outside.finish.phases import read_phases
 from gpuprof_auto.outside.finish.preflight import read_preflight
 from gpuprof_auto.outside.finish.publish import Publisher
+from gpuprof_auto.outside.hangs.record import Hang, kept_hangs
+from gpuprof_auto.outside.hangs.signs import Signs
 from gpuprof_auto.rundir import records
 from gpuprof_auto.rundir.layout import RunDirectory
 
@@ -72,7 +74,11 @@ def finish_locked_run(run: RunDirectory, exit_status: int | None = None, ended: 
         start,
         versions=start.versions | _versions(logs),
         engines={found.name: found.version for log in logs for found in log.every(records.EngineFound)},
+        engine_settings=next(
+            (found.values for log in logs for found in log.every(records.EngineSettings)), {}
+        ),
         ranks=workers,
+        hangs=_hangs(run, logs) if ended else kept_hangs(run),
         probes=_probes(logs, start.probes.asked),
         captures=sorted(captures, key=lambda capture: (capture.role or "", capture.rank or 0)),
         merges=merges,
@@ -87,6 +93,16 @@ def finish_locked_run(run: RunDirectory, exit_status: int | None = None, ended: 
     with _as_warning(run.manifest, manifest.warnings):
         write_manifest(run, manifest)
     return manifest
+
+
+def _hangs(run: RunDirectory, logs: list[ProcessLog]) -> list[Hang]:
+    """A run without a launcher may have ended in a hang that nobody saw."""
+    if not run.hangs.exists() and not any(Signs.of(log.folder).may_be_stuck for log in logs):
+        return []
+    from gpuprof_auto.outside.evidence.sources import Sources  # loads Arrow
+    from gpuprof_auto.outside.hangs.history import hangs_of
+
+    return hangs_of(Sources([run.path]))
 
 
 def _keep_manifest(run: RunDirectory) -> None:

@@ -11,6 +11,7 @@ import msgspec
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import appear_by_rename, create_private, read_file
 from gpuprof_auto.outside.finish.decoding import UNDECODABLE, has_sound_numbers
+from gpuprof_auto.outside.hangs.record import Hang
 from gpuprof_auto.preflight.compare import Preflight
 from gpuprof_auto.rundir.layout import FORMAT_VERSION, RunDirectory
 from gpuprof_auto.rundir.records import Details, StepRecord, Warned
@@ -100,7 +101,9 @@ class Manifest(msgspec.Struct, frozen=True):
     settings: dict[str, str] = {}
     versions: dict[str, str] = {}
     engines: dict[str, str | None] = {}
+    engine_settings: dict[str, str] = {}
     ranks: list[Worker] = []
+    hangs: list[Hang] = []
     probes: Probes = Probes()
     captures: list[CaptureOutcome] = []
     merges: list[MergeOutcome] = []

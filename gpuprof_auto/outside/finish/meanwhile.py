@@ -1,6 +1,5 @@
-"""A server may run for days, so its traces appear as soon as they are complete."""
+"""The launcher's work while the program runs: publishing complete traces, and telling of hangs."""
 
-import json
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -9,51 +8,58 @@ from contextlib import contextmanager, suppress
 from gpuprof_auto.outside.files import locked
 from gpuprof_auto.outside.finish.finish import finish_locked_run
 from gpuprof_auto.outside.finish.summary import describe_news
-from gpuprof_auto.outside.forks import start_in_a_fork
+from gpuprof_auto.outside.forks import ask_a_fork
+from gpuprof_auto.outside.hangs.watch import HangWatch
 from gpuprof_auto.rundir.layout import RunDirectory
 
 _POLL_S = 1
 
 
 @contextmanager
-def publishing_meanwhile(run: RunDirectory, announce: Callable[[str], None]) -> Iterator[None]:
+def working_meanwhile(run: RunDirectory, announce: Callable[[str], None]) -> Iterator[None]:
     stopped = threading.Event()
 
-    def publish() -> None:
-        seen_bytes, announced = 0, set()
+    def announce_until_stopped(line: str) -> None:
+        if not stopped.is_set():
+            announce(line)
+
+    def repeat(work: Callable[[], None]) -> None:
         while not stopped.wait(_POLL_S):
             with suppress(Exception):  # the final pass meets it again, and reports it
-                written_bytes = sum(folder.journal.stat().st_size for folder in run.process_folders())
-                if written_bytes == seen_bytes:
-                    continue
-                seen_bytes = written_bytes
-                for line in _publish_in_a_fork(run):
-                    if line not in announced and not stopped.is_set():
-                        announced.add(line)
-                        announce(line)
+                work()
 
+    hangs = HangWatch(run, announce_until_stopped)
     with suppress(RuntimeError):  # at the limit on threads, the final pass does it all
-        threading.Thread(target=publish, daemon=True).start()
+        for work in (
+            _Publishing(run, announce_until_stopped).catch_up,
+            hangs.look,
+        ):  # the first may take long
+            threading.Thread(target=repeat, args=(work,), daemon=True).start()
     try:
         yield
     finally:
         stopped.set()
+        hangs.run_has_ended()
 
 
-def _publish_in_a_fork(run: RunDirectory) -> list[str]:
-    """So the launcher stays small. Its other thread, which waits for signals, will reap the fork."""
-    read_end, write_end = os.pipe()
-    with os.fdopen(read_end) as reader, os.fdopen(write_end, "w") as writer:
+class _Publishing:
+    def __init__(self, run: RunDirectory, announce: Callable[[str], None]) -> None:
+        self._run, self._announce = run, announce
+        self._seen_bytes = 0
+        self._announced: set[str] = set()
 
-        def publish() -> None:
-            reader.close()
-            os.nice(10)  # the program comes first
-            with locked(run.finish_lock), writer:
-                has_ended = run.marked_exit_status() is not None  # the final pass may have been first
-                json.dump(
-                    [] if has_ended else list(describe_news(finish_locked_run(run, ended=False))), writer
-                )
+    def catch_up(self) -> None:
+        files = [folder.journal for folder in self._run.process_folders()]
+        written_bytes = sum(file.stat().st_size for file in (*files, self._run.hangs) if file.exists())
+        if written_bytes != self._seen_bytes:
+            self._seen_bytes = written_bytes
+            for line in ask_a_fork(self._publish):
+                if line not in self._announced:
+                    self._announced.add(line)
+                    self._announce(line)
 
-        start_in_a_fork(publish)
-        writer.close()
-        return list(json.load(reader))
+    def _publish(self) -> list[str]:
+        os.nice(10)  # the program comes first
+        with locked(self._run.finish_lock):
+            has_ended = self._run.marked_exit_status() is not None  # the final pass may have been first
+            return [] if has_ended else list(describe_news(finish_locked_run(self._run, ended=False)))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from gpuprof_auto.outside.finish.manifest import CaptureOutcome, Manifest
-from gpuprof_auto.outside.words import as_ranges, counted
+from gpuprof_auto.outside.words import as_ranges, counted, name_of_records
 from gpuprof_auto.rundir.layout import RunDirectory
 
 _NO_PYTHON = (
@@ -133,7 +133,7 @@ def _overwritten(manifest: Manifest) -> Iterator[str]:
             if "steps" in log.kinds and log.first_step
             else ""
         )
-        kinds = " and ".join(log.kinds).replace("idle_spans", "spans between steps")
+        kinds = " and ".join(map(name_of_records, log.kinds))
         text = f"its oldest {kinds} are overwritten{begins}"
         alike.setdefault(text, []).extend([] if log.rank is None else [log.rank])
     for text, ranks in alike.items():

@@ -3,6 +3,7 @@
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.finish.journals import ProcessLog
 from gpuprof_auto.outside.finish.manifest import Overwritten
+from gpuprof_auto.outside.requests.as_trace import add_requests
 from gpuprof_auto.outside.steps.as_trace import as_trace
 from gpuprof_auto.outside.steps.reader import read_step_log, trim
 from gpuprof_auto.outside.traces.tracks import FIRST_ADDED_PID, Caption, Tracks
@@ -21,7 +22,7 @@ def write_timeline(run: RunDirectory, logs: list[ProcessLog]) -> tuple[list[Warn
     zero_ns_of_host: dict[str, int] = {}
     with open_writer(run.timeline, tracks) as writer:
         combiner = Combiner(writer, tracks)
-        for index, log in enumerate(sorted(logs, key=_order)):
+        for pid, log in enumerate(sorted(logs, key=_order), FIRST_ADDED_PID):
             has_ended = not log.folder.is_alive()  # asked first, so that nothing is written after the reading
             try:
                 step_log = read_step_log(log.folder.step_log)
@@ -36,15 +37,15 @@ def write_timeline(run: RunDirectory, logs: list[ProcessLog]) -> tuple[list[Warn
                 )
             if has_ended and not step_log.header.is_trimmed:
                 trim(log.folder.step_log, step_log)
-            if not len((trace := as_trace(step_log, FIRST_ADDED_PID + index)).events):
+            if not len((trace := add_requests(as_trace(step_log, pid), step_log, pid)).events):
                 continue
             zero_ns = zero_ns_of_host.setdefault(log.folder.host, step_log.header.unix_minus_monotonic_ns)
             first_ns = zero_ns + trace.time_range_ns()[0]
             base_ns = writer.header.setdefault(
                 "baseTimeNanoseconds", (first_ns - _MARGIN_NS) // 10**9 * 10**9
             )
-            tracks.processes[FIRST_ADDED_PID + index] = Caption(_title(log), index)
-            combiner.add(trace, max(zero_ns - base_ns, zero_ns - first_ns), lambda pid: pid)
+            tracks.processes[pid] = Caption(_title(log), pid - FIRST_ADDED_PID)
+            combiner.add(trace, max(zero_ns - base_ns, zero_ns - first_ns), lambda same: same)
     return problems, overwritten
 
 

@@ -1,27 +1,29 @@
 """What each worker is doing now."""
 
 import time
-from collections import Counter
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
 from gpuprof_auto.outside.evidence.logged import read_steps
 from gpuprof_auto.outside.evidence.roles import Roles
-from gpuprof_auto.outside.files import noting_failure
-from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
+from gpuprof_auto.outside.evidence.sources import Sources
+from gpuprof_auto.outside.evidence.steps import Steps
+from gpuprof_auto.outside.finish.journals import ProcessLog
 from gpuprof_auto.outside.finish.manifest import read_manifest
-from gpuprof_auto.outside.steps.reader import StepLog, read_step_log
+from gpuprof_auto.outside.hangs.history import present_hang
+from gpuprof_auto.outside.hangs.record import Hang
+from gpuprof_auto.outside.hangs.signs import SILENT_ON_ANOTHER_HOST_S, Signs, is_stopped
+from gpuprof_auto.outside.live.serving import SchedulerStatus, read_schedulers
+from gpuprof_auto.outside.steps.reader import StepLog
+from gpuprof_auto.outside.traces.columns import groups
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.records import ProcessStarted, WorkerReady
-from gpuprof_auto.rundir.tally import read_heartbeat_ns
 from gpuprof_auto.settings.windows import STAGES
 
 _RECENT_NS = 10 * 10**9
 _SILENT_S = 2
-_SILENT_ON_ANOTHER_HOST_S = 60  # its mapped pages reach shared storage only as they are written back
 _STUCK_S = 10
 
 
@@ -29,6 +31,14 @@ _STUCK_S = 10
 class OpenSpan:
     name: str
     age_s: float
+
+
+@dataclass(frozen=True)
+class StageRates:
+    steps_per_s: float
+    tokens_per_s: float | None
+    p50_ms: float
+    p99_ms: float
 
 
 @dataclass
@@ -46,16 +56,31 @@ class RankStatus:
     p50_ms: float | None = None
     p99_ms: float | None = None
     open_spans: list[OpenSpan] = field(default_factory=list)  # outermost first
+    stages: dict[str, StageRates] = field(default_factory=dict)
 
 
-def read_status(run: RunDirectory, problems: list[str] | None = None) -> list[RankStatus]:
+@dataclass(frozen=True)
+class Status:
+    schema: int
+    hang: Hang | None
+    schedulers: list[SchedulerStatus]
+    ranks: list[RankStatus]
+
+
+def read_status(runs: Sequence[RunDirectory], problems: list[str]) -> Status:
     """Adds to `problems` the files that cannot be read."""
-    read_manifest(run)
-    found = (rank_status(log, [] if problems is None else problems) for log in read_journals(run))
-    return sorted(filter(None, found), key=lambda status: (status.rank, not status.alive))
+    for run in runs:
+        read_manifest(run)
+    sources = Sources([run.path for run in runs if run.exists()])
+    known = len(sources.problems)
+    found = [_rank_status(log, sources) for run in sources.runs for _, log in run.workers]
+    ranks = sorted(filter(None, found), key=lambda status: (status.rank, not status.alive))
+    status = Status(1, present_hang(sources), read_schedulers(sources), ranks)
+    problems += sources.problems[known:]
+    return status
 
 
-def rank_status(log: ProcessLog, problems: list[str]) -> RankStatus | None:
+def _rank_status(log: ProcessLog, sources: Sources) -> RankStatus | None:
     worker, process, folder = log.last(WorkerReady), log.last(ProcessStarted), log.folder
     if worker is None or process is None:
         return None
@@ -65,31 +90,29 @@ def rank_status(log: ProcessLog, problems: list[str]) -> RankStatus | None:
     status = RankStatus(
         worker.rank.number, worker.rank.label, process.host, process.pid, alive, "running", step, armed
     )
-    silent_s = 0.0
-    with noting_failure(folder.tally, problems):
-        if folder.tally.is_file():
-            silent_s = (time.time_ns() - read_heartbeat_ns(folder.tally)) / 1e9
-    with noting_failure(folder.step_log, problems):
-        if log.has_step_log():
-            _add_recent_steps(status, folder.step_log, is_local=folder.local_pid is not None)
+    is_local, signs = folder.local_pid is not None, Signs.of(folder)
+    is_silent = signs.is_silent(time.time_ns(), _SILENT_S if is_local else SILENT_ON_ANOTHER_HOST_S)
+    now_ns = (
+        time.monotonic_ns() if is_local else signs.heartbeat_ns
+    )  # first, since reading outlasts many steps
+    if step_log := sources.step_log_of(log):
+        _add_recent_steps(
+            status, step_log, now_ns if is_local else now_ns - step_log.header.unix_minus_monotonic_ns
+        )
     if not alive:
         status.state = "ended"
-    elif folder.local_pid and _is_stopped(folder.local_pid):
+    elif folder.local_pid and is_stopped(folder.local_pid):
         status.state = "stopped"
-    elif silent_s > (_SILENT_S if folder.local_pid else _SILENT_ON_ANOTHER_HOST_S):
+    elif is_silent:
         status.state = "not_responding"
     return status
 
 
-def _add_recent_steps(status: RankStatus, path: Path, is_local: bool) -> None:
-    now_ns = time.monotonic_ns() if is_local else time.time_ns()  # first, since reading outlasts many steps
-    log = read_step_log(path)
+def _add_recent_steps(status: RankStatus, log: StepLog, now_ns: int) -> None:
     records = np.concatenate([log.spans[log.spans["end_ns"] == 0], log.idle_spans, log.pauses])
     steps = log.steps
     if not status.alive:
         now_ns = max(int(r[end].max(initial=0)) for r in (records, steps) for end in ("start_ns", "end_ns"))
-    elif not is_local:
-        now_ns -= log.header.unix_minus_monotonic_ns
     opened = [(int(r["start_ns"]), log.name(r["name"])) for r in records[records["end_ns"] == 0]]
     in_flight = [
         (int(s["start_ns"]), f"step {s['number']} ({STAGES[s['stage']]})")
@@ -101,19 +124,23 @@ def _add_recent_steps(status: RankStatus, path: Path, is_local: bool) -> None:
     ended = read_steps(log)
     recent = ended[ended.end_ns > now_ns - _RECENT_NS]
     if len(recent):
-        status.steps_per_s = round(
-            len(recent) * 1e9 / max(min(_RECENT_NS, now_ns - int(steps["start_ns"][0])), 1), 2
-        )
-        status.stage_mix = {
-            STAGES[s]: round(n / len(recent), 3) for s, n in sorted(Counter(recent.stage.tolist()).items())
-        }
-        is_timed = (recent.device_ns >= 0) | (recent.device_ns < 0).all()  # the GPU is still at the latest
-        percentiles_ms = np.percentile(recent.time_ns[is_timed], [50, 99]) / 1e6
-        status.p50_ms, status.p99_ms = (round(float(value), 3) for value in percentiles_ms)
+        seconds = max(min(_RECENT_NS, now_ns - int(steps["start_ns"][0])), 1) / 1e9
+        whole = _rates(recent, seconds)
+        status.steps_per_s, status.p50_ms, status.p99_ms = whole.steps_per_s, whole.p50_ms, whole.p99_ms
+        for code, rows in groups(recent.stage, np.arange(len(recent))):
+            status.stages[STAGES[code]] = _rates(recent[rows], seconds)
+            status.stage_mix[STAGES[code]] = round(len(rows) / len(recent), 3)
     if at_work_ns := [ns for ns, _ in in_flight] + _waits_for_results(log):
         status.state = "stuck" if now_ns - min(at_work_ns) > _STUCK_S * 1e9 else "running"
     elif not len(recent) or now_ns - int(recent.end_ns.max()) > 10**9:
         status.state = "idle"
+
+
+def _rates(steps: Steps, seconds: float) -> StageRates:
+    is_timed = (steps.device_ns >= 0) | (steps.device_ns < 0).all()  # the GPU is still at the latest
+    p50_ms, p99_ms = (round(float(ns) / 1e6, 3) for ns in np.percentile(steps.time_ns[is_timed], [50, 99]))
+    tokens_per_s = round(int(steps.useful_tokens.sum()) / seconds, 1) if (steps.tokens >= 0).all() else None
+    return StageRates(round(len(steps) / seconds, 2), tokens_per_s, p50_ms, p99_ms)
 
 
 def _waits_for_results(log: StepLog) -> list[int]:
@@ -122,9 +149,3 @@ def _waits_for_results(log: StepLog) -> list[int]:
     return [
         int(span["start_ns"]) for span in spans if roles.get(log.name(span["name"])) in ("sample", "results")
     ]
-
-
-def _is_stopped(pid: int) -> bool:
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in (b"T", b"t")
-    return False

@@ -7,15 +7,14 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Activity, Logged, Traced
 from gpuprof_auto.outside.evidence.members import Leaders, Member
-from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.sources import Sources, TraceFile
-from gpuprof_auto.outside.evidence.steps import MIXED, PREFILL, Steps
+from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.finish.manifest import Phase
+from gpuprof_auto.outside.hangs.history import hangs_of
+from gpuprof_auto.outside.hangs.record import Hang
 from gpuprof_auto.outside.ranks.jury import Jury
 from gpuprof_auto.outside.ranks.verdict import Verdict
-from gpuprof_auto.outside.report.blame import blame_culprits
 from gpuprof_auto.outside.report.costs import CaptureCost, FrontEndPauses, cost_of_capture, front_end_pauses
-from gpuprof_auto.outside.report.detect import Stalled, detect_stalls
 from gpuprof_auto.outside.report.finding import Finding
 from gpuprof_auto.outside.report.findings import find
 from gpuprof_auto.outside.report.heat import HeatMap
@@ -24,15 +23,21 @@ from gpuprof_auto.outside.report.shares import Condition, as_felt
 from gpuprof_auto.outside.report.stages import Stage, describe_stages
 from gpuprof_auto.outside.report.stalls import Stall, StallGroup, group_stalls, list_stalls
 from gpuprof_auto.outside.report.work import Work, describe_work
-from gpuprof_auto.outside.traces.columns import Column
+from gpuprof_auto.outside.requests.answer import Requests, describe_requests
+from gpuprof_auto.outside.requests.served import Served
+from gpuprof_auto.outside.stalls.blame import StallFinder
+from gpuprof_auto.outside.words import name_of_records
 
 _MOST_LACKING = 0.1  # of a trace's steps
+_MOST_REQUESTS = 20
 
 
 @dataclass(frozen=True)
 class Report:
     findings: list[Finding]
     stages: dict[str, Stage]
+    requests: Requests | None
+    hangs: list[Hang]
     stall_groups: list[StallGroup]
     stalls: list[Stall]
     conditions: list[Condition]
@@ -51,6 +56,7 @@ class Report:
 class Series:
     leaders: list[Activity] = field(default_factory=list)  # of one rank for each replica
     heat: HeatMap = field(default_factory=HeatMap)
+    served: Served | None = None
 
 
 def build_report(sources: Sources, given: Given | None = None) -> tuple[Report, Series]:
@@ -60,11 +66,9 @@ def build_report(sources: Sources, given: Given | None = None) -> tuple[Report, 
 class _Builder:
     def __init__(self, sources: Sources) -> None:
         self._sources, self._jury, self._series = sources, Jury(sources), Series()
-        self._stalled: list[Stalled] = []
-        self._prefills: dict[Member, Column] = {}
+        self._finder = StallFinder()
         self._step_counts: Counter[Member] = Counter()
         self._logged: set[Member] = set()
-        self._roles = Roles.of({})
         self._leaders = Leaders()
         self._captures = [
             (run.directory.path, capture)
@@ -85,12 +89,17 @@ class _Builder:
             self._add_trace(traced)
         stages, work = describe_stages(leaders), describe_work(traces)
         limits = (limiter := Limits(given, sources.models, sources.members)).of_stages(leaders, traces)
-        blamed = list(blame_culprits(self._stalled, self._roles, self._prefills))
+        blamed = self._finder.blamed()
+        served = self._series.served = Served(sources, logs, blamed)
+        requests = describe_requests(served, sources, _MOST_REQUESTS) if len(served) else None
+        hangs = hangs_of(sources)
         stalled, conditions = as_felt(blamed, self._step_counts)
         groups, front_end = group_stalls(stalled), list(front_end_pauses(sources, logs))
         verdict = self._jury.verdict() if len(sources.members) > 1 else None
         steps = Steps.join([leader.steps for leader in leaders]) if leaders else None
-        shared = [numbers for member, numbers in self._prefills.items() if member.rank.shares_collectives]
+        shared = [
+            numbers for member, numbers in self._finder.prefills.items() if member.rank.shares_collectives
+        ]
         shared_prefills = np.concatenate([[], *shared])
         report = Report(
             findings=find(
@@ -101,11 +110,15 @@ class _Builder:
                 conditions,
                 verdict,
                 front_end,
-                self._roles,
+                self._finder.roles,
                 shared_prefills,
                 limits,
+                requests.tails if requests else [],
+                hangs,
             ),
             stages=stages,
+            requests=requests,
+            hangs=hangs,
             stall_groups=groups,
             stalls=list_stalls(stalled),
             conditions=conditions,
@@ -123,7 +136,6 @@ class _Builder:
     def _add_log(self, logged: Logged) -> None:
         member = logged.member
         self._logged.add(member)
-        self._roles |= logged.roles
         self._jury.add_log(logged)
         self._add_steps(logged, logged)
         for index, (place, capture) in enumerate(self._captures):
@@ -138,9 +150,9 @@ class _Builder:
     def _add_steps(self, activity: Activity, logged: Logged) -> None:
         member, steps = logged.member, logged.steps
         # Steps without their kernels look short, and would make the others look like stalls.
-        if not isinstance(activity, Traced) or activity.lacks_kernels.mean() <= _MOST_LACKING:
-            self._stalled += detect_stalls(logged)
-        self._prefills[member] = steps.number[np.isin(steps.stage, (PREFILL, MIXED))]
+        self._finder.add(
+            logged, not isinstance(activity, Traced) or activity.lacks_kernels.mean() <= _MOST_LACKING
+        )
         self._step_counts[member] += len(steps)
         self._series.heat.add(activity)
         if self._leaders.includes(activity.member):
@@ -161,7 +173,7 @@ def _what_is_left(log: Logged) -> str:
     elif "spans" in log.overwritten:
         parts.append("no step has all its spans")
     parts += [
-        f"its oldest {kind.replace('idle_spans', 'spans between steps')} are overwritten"
+        f"its oldest {name_of_records(kind)} are overwritten"
         for kind in log.overwritten
         if kind not in ("steps", "spans")
     ]

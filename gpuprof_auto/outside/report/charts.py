@@ -11,6 +11,9 @@ from gpuprof_auto.outside.evidence.activity import Activity
 from gpuprof_auto.outside.evidence.steps import Steps, medians_by, quantiles_by
 from gpuprof_auto.outside.report.build import Report, Series
 from gpuprof_auto.outside.report.heat import HeatMap
+from gpuprof_auto.outside.requests.answer import Requests
+from gpuprof_auto.outside.requests.parts import PARTS
+from gpuprof_auto.outside.requests.served import Served, between_tokens_ns, first_token_ns
 from gpuprof_auto.outside.traces.columns import Column, groups
 from gpuprof_auto.settings.windows import STAGES
 
@@ -26,6 +29,15 @@ _CAUSE_COLOURS = {
     "prefill": _COLOURS["prefill"],
     "capture": _COLOURS["other"],
 }
+_PART_COLOURS = {
+    "front_end": "#0e9aa7",
+    "queued": "#a7adb8",
+    "prefill": _COLOURS["prefill"],
+    "decode": _COLOURS["decode"],
+    "other_prefills": "#f0cf9a",
+    "preempted": "#7c4dcc",
+    "stalled": "#c0392b",
+}
 
 
 class Chart(NamedTuple):
@@ -35,6 +47,12 @@ class Chart(NamedTuple):
 
 
 def draw_charts(report: Report, series: Series) -> Iterator[Chart]:
+    if report.requests and series.served:
+        yield _waterfall(report.requests, series.served)
+        yield _distribution("Time to the first token", first_token_ns(series.served.lives))
+        yield _distribution(
+            "Time between tokens, each request's mean", between_tokens_ns(series.served.lives)
+        )
     if series.leaders:
         steps = Steps.join([leader.steps for leader in series.leaders])
         yield _over_time(report, series.leaders, steps)
@@ -42,6 +60,57 @@ def draw_charts(report: Report, series: Series) -> Iterator[Chart]:
         yield _time_per_stage(report)
     if len(series.heat.members) > 1:
         yield _ranks(series.heat)
+
+
+def _waterfall(requests: Requests, served: Served) -> Chart:
+    """Each from its own arrival: the parts before its first token, and then those after."""
+    rows = np.argsort(-served.lives.total_ns, kind="stable")[: len(requests.requests)]
+    first_ms = served.first_parts_ns[:, rows] / 1e6
+    later_ms = (served.parts_ns[:, rows] / 1e6 - first_ms).clip(min=0)
+    places, ids = list(range(len(rows))), [_as_text(request.id) for request in requests.requests]
+    data: list[dict[str, Any]] = []
+    for when, parts_ms in (("before", first_ms), ("after", later_ms)):
+        order = PARTS if when == "before" else (*PARTS[1:], PARTS[0])
+        for part in (part for part in order if parts_ms[PARTS.index(part)].any()):
+            name = part.replace("_", " ")
+            data.append(
+                {
+                    "type": "bar",
+                    "orientation": "h",
+                    "name": name,
+                    "legendgroup": name,
+                    "showlegend": all(bar["name"] != name for bar in data),
+                    "marker": {"color": _PART_COLOURS[part]},
+                    "x": parts_ms[PARTS.index(part)].round(3).tolist(),
+                    "y": places,
+                    "hovertemplate": f"{name}, {when} the first token: %{{x:,.1f}} ms<extra></extra>",
+                }
+            )
+    y_axis = {"tickvals": places, "ticktext": ids, "autorange": "reversed", "automargin": True}
+    layout: dict[str, Any] = {"barmode": "stack", "xaxis": _axis("ms since it arrived"), "yaxis": y_axis}
+    layout |= {"height": 120 + 18 * len(rows), "legend": {"traceorder": "normal"}}
+    return Chart("The slowest requests", data, layout)
+
+
+def _distribution(title: str, times_ns: Column) -> Chart:
+    """The share of requests that took no longer, which needs no choice of bins and keeps the slowest."""
+    times_ms = np.sort(times_ns[times_ns > 0]) / 1e6
+    from_top = np.geomspace(1, max(len(times_ms), 1), _MOST_SIZES).astype(int)
+    rows = np.unique(
+        np.r_[np.linspace(0, len(times_ms) - 1, _MOST_SIZES).astype(int), len(times_ms) - from_top]
+    )
+    rows = rows[: len(times_ms)]
+    line = {
+        "name": "requests",
+        "mode": "lines+markers",
+        "line": {"shape": "hv", "color": _COLOURS["decode"]},
+        "marker": {"size": 4},
+        "x": times_ms[rows].round(3).tolist(),
+        "y": (100 * (rows + 1) / max(len(times_ms), 1)).round(4).tolist(),
+        "hovertemplate": "%{y:.4~g}% took at most %{x:,.1f} ms<extra></extra>",
+    }
+    layout = {"xaxis": _axis("ms", rangemode="tozero"), "yaxis": _axis("% of requests", rangemode="tozero")}
+    return Chart(title, [line] if len(times_ms) else [], layout | {"showlegend": False})
 
 
 def _over_time(report: Report, leaders: list[Activity], steps: Steps) -> Chart:

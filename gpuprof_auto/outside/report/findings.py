@@ -6,6 +6,7 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.steps import DECODE, Steps
+from gpuprof_auto.outside.hangs.record import Hang
 from gpuprof_auto.outside.ranks.verdict import SLOW_RANK, Verdict
 from gpuprof_auto.outside.report.costs import FrontEndPauses
 from gpuprof_auto.outside.report.finding import FEWEST_STEPS, Finding, capture_command
@@ -16,6 +17,8 @@ from gpuprof_auto.outside.report.stages import Stage
 from gpuprof_auto.outside.report.stalls import StallGroup
 from gpuprof_auto.outside.report.time_spent import time_spent
 from gpuprof_auto.outside.report.work import Work, one_step_of
+from gpuprof_auto.outside.requests.tails import Tail
+from gpuprof_auto.outside.stalls.advice import AFTER_STALLS
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ranges, counted, in_ms
 
@@ -23,17 +26,7 @@ _EXPOSED_SHARE = 0.15
 _EAGER_SHARE = 0.05
 _LOST_SHARE, _PREFILL_SHARE = 0.02, 0.05
 _NOTICEABLE_MS = 100
-
-_AFTER_STALLS = {
-    "gc": "Call gc.freeze() once the server is warm, or raise the thresholds with gc.set_threshold().",
-    "compile": "Warm these shapes up before taking traffic; TORCH_LOGS=recompiles says why torch compiles.",
-    "cpu_starved": "See what else runs on its cores, and check the container's CPU limit.",
-    "prefill": "Use smaller prefill chunks, mix them with decode, or serve prefill from other GPUs.",
-    "stopped": "Find out what stopped it: a signal, a debugger, or the freezing of its container.",
-    "cache_full": "Give the KV cache more memory, or admit fewer or shorter requests.",
-    "waiting": "Give the runs of all nodes together, to see which rank began it.",
-    "unknown": "If it recurs, capture the steps after it: gpuprof capture RUN any:3:slower=2x",
-}
+_MOST_HANGS = 3
 
 
 def find(
@@ -47,12 +40,16 @@ def find(
     roles: Roles,
     shared_prefills: Column,
     limits: list[Limit],
+    tails: list[Tail],
+    hangs: list[Hang],
 ) -> list[Finding]:
     """`shared_prefills` numbers the steps in which a rank prefilled while others shared its collectives."""
     calm = steps[steps.is_undisturbed] if steps else None
     total_ms = max(sum(stage.total_ms for stage in stages.values()), 1e-9)
     findings = [
+        *_hangs(hangs),
         *_slow_rank(verdict),
+        *(_of_tail(tail) for tail in tails if tail.is_avoidable),
         *_conditions(conditions, total_ms),
         *host_bound(calm, stages, work, roles),
         *_out_of_graphs(calm[calm.stage == DECODE] if calm else None, shared_prefills),
@@ -61,7 +58,17 @@ def find(
         *_front_end(front_end),
     ]
     spent = list(time_spent(work, limits))
-    return [*(findings or _nothing_found(stages, work, stalls, bool(spent))), *spent]
+    usual = [_of_tail(tail) for tail in tails if not tail.is_avoidable]
+    return [*(findings or _nothing_found(stages, work, stalls, bool(spent))), *usual, *spent]
+
+
+def _hangs(hangs: list[Hang]) -> Iterator[Finding]:
+    for hang in sorted(hangs, key=lambda hang: (hang.ended is not None, -hang.since_s))[:_MOST_HANGS]:
+        yield Finding("hang", hang.describe(), hang.next_step)
+
+
+def _of_tail(tail: Tail) -> Finding:
+    return Finding("slow_requests" if tail.is_avoidable else "request_times", tail.sentence, tail.next_step)
 
 
 def _slow_rank(verdict: Verdict | None) -> Iterator[Finding]:
@@ -77,7 +84,7 @@ def _conditions(conditions: list[Condition], total_ms: float) -> Iterator[Findin
             f"All through the run, {one.share_of_steps:.0%} of the steps of rank {as_ranges(one.ranks)} were"
             f" late: {one.detail}. That cost {in_ms(one.lost_ms * 1e6)}, {min(one.lost_ms / total_ms, 1):.0%}"
             " of the time.",
-            _AFTER_STALLS[one.cause],
+            AFTER_STALLS[one.cause],
         )
 
 
@@ -142,7 +149,7 @@ def _stalls(groups: list[StallGroup], total_ms: float) -> Iterator[Finding]:
             "prefill_interrupts" if group.cause == "prefill" else "stalls",
             f"{subject} {in_ms(group.lost_ms * 1e6)}, {share:.1%} of the time."
             f" {'The longest: ' * (group.count > 1)}{longest.describe()}.{place}",
-            _AFTER_STALLS[group.cause],
+            AFTER_STALLS[group.cause],
         )
 
 
@@ -153,7 +160,7 @@ def _front_end(pauses: list[FrontEndPauses]) -> Iterator[Finding]:
             "front_end_gc",
             f"Process {worst.process}, which runs no steps but may hold replies, paused for GC"
             f" {counted(worst.count, 'time')}, for up to {in_ms(worst.longest_ms * 1e6)}.",
-            _AFTER_STALLS["gc"],
+            AFTER_STALLS["gc"],
         )
 
 

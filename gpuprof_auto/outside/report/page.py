@@ -9,6 +9,7 @@ from gpuprof_auto.outside.files import appear_by_rename
 from gpuprof_auto.outside.report import sections
 from gpuprof_auto.outside.report.build import Report, Series
 from gpuprof_auto.outside.report.charts import draw_charts
+from gpuprof_auto.outside.requests.text import request_table
 from gpuprof_auto.outside.tables import format_cell
 
 
@@ -16,7 +17,8 @@ def write_page(path: Path, title: str, report: Report, series: Series) -> None:
     templates = Environment(
         loader=PackageLoader(__package__, "templates"), autoescape=True, undefined=StrictUndefined
     )
-    tables = [sections.host_table(report), *sections.trace_tables(report), *sections.run_tables(report)]
+    tables = [request_table(report.requests)] if report.requests else []
+    tables += [sections.host_table(report), *sections.trace_tables(report), *sections.run_tables(report)]
     page = templates.get_template("page.html").render(
         title=title,
         report=report,

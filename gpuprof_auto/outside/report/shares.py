@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.ranks.peers import partition
-from gpuprof_auto.outside.report.detect import CHUNK, PREFILLS, Stalled, is_stall
+from gpuprof_auto.outside.stalls.detect import CHUNK, PREFILLS, Stalled, is_stall
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ms
 

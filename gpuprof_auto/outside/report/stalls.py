@@ -8,10 +8,10 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.ranks.peers import partition
-from gpuprof_auto.outside.report.detect import Stalled
+from gpuprof_auto.outside.stalls.detect import Stalled
 from gpuprof_auto.outside.tables import format_cell
 from gpuprof_auto.outside.traces.columns import Column
-from gpuprof_auto.outside.words import as_ms, as_ranges
+from gpuprof_auto.outside.words import as_ms, as_ranges, as_time
 from gpuprof_auto.settings.windows import STAGES
 
 MOST_LISTED = 1000  # of each cause
@@ -116,8 +116,7 @@ def _parts_ms(stalled: Stalled, row: Column, of_member: list[Stalled]) -> dict[s
 def _stall(stalled: Stalled, index: int, of_member: list[Stalled]) -> Stall:
     row, time = stalled.rows[index], None
     if stalled.zero_unix_ns is not None:
-        moment = datetime.fromtimestamp((stalled.zero_unix_ns + int(row["start_ns"])) / 1e9).astimezone()
-        time = moment.isoformat(timespec="milliseconds")
+        time = as_time(stalled.zero_unix_ns + int(row["start_ns"]))
     stacks = (stack.text for stack in stalled.stacks if row["start_ns"] <= stack.time_ns <= row["end_ns"])
     return Stall(
         rank=stalled.member.rank.number,

@@ -1,30 +1,31 @@
 """The report for a terminal."""
 
-import textwrap
 from collections.abc import Iterator
 
 from gpuprof_auto.outside.ranks.verdict import SLOW_RANK
 from gpuprof_auto.outside.report import sections
 from gpuprof_auto.outside.report.build import Report
-from gpuprof_auto.outside.tables import Table
+from gpuprof_auto.outside.requests.text import headline, request_table
+from gpuprof_auto.outside.tables import Table, bullet
 
-_WIDTH = 100
 _MOST_GROUPS = 12
 _MOST_FRAMES = 5
 
 
 def first_screen(report: Report) -> Iterator[str | Table]:
     for finding in report.findings:
-        yield _wrap(finding.sentence, "* ")
-        if finding.next_step:
-            yield _wrap(f"Next: {finding.next_step}", "  ")
+        yield from bullet(finding.sentence, finding.next_step)
     if report.ranks and report.ranks.verdict != SLOW_RANK:
-        yield _wrap(f"Ranks: {' '.join(report.ranks.lines())}", "* ")
+        yield from bullet(f"Ranks: {' '.join(report.ranks.lines())}")
+    if report.requests:
+        yield from bullet(headline(report.requests))
     yield sections.stage_table(report)
 
 
 def whole_text(report: Report) -> Iterator[str | Table]:
     yield from first_screen(report)
+    if report.requests:
+        yield request_table(report.requests)
     yield from _stalls(report)
     yield sections.host_table(report)
     yield from sections.trace_tables(report)
@@ -39,14 +40,3 @@ def _stalls(report: Report) -> Iterator[str]:
         yield group.describe()
         yield from (f"    {frame}" for frame in (group.longest.stack or "").splitlines()[:_MOST_FRAMES])
     yield f"... and {len(groups) - _MOST_GROUPS} more kinds" * (len(groups) > _MOST_GROUPS)
-
-
-def _wrap(text: str, bullet: str) -> str:
-    return textwrap.fill(
-        text,
-        _WIDTH,
-        initial_indent=bullet,
-        subsequent_indent="  ",
-        break_long_words=False,
-        break_on_hyphens=False,
-    )

@@ -40,10 +40,7 @@ def as_trace(log: StepLog, pid: int) -> Trace:
     """What was still open is drawn up to the process's last record, and marked."""
     events, names, tracks = EventsBuilder(), Codes[str](), Tracks()
     spans = np.concatenate([log.spans, log.idle_spans])
-    timed = (log.steps, spans, log.pauses)
-    last_ns = max(int(column.max(initial=0)) for r in timed for column in (r["start_ns"], r["end_ns"]))
-    last_ns = max(last_ns, int(log.stacks["start_ns"].max(initial=0)))
-    threads = Codes([log.header.main_thread])
+    last_ns, threads = log.last_ns, Codes([log.header.main_thread])
 
     def track(title: str, order: int) -> int:
         tid = order + 1 or _DEVICE_TID
@@ -94,16 +91,24 @@ def as_trace(log: StepLog, pid: int) -> Trace:
     samples = [
         {"step": int(s["step"]), "stack": s["text"].decode(errors="replace").split("\n")} for s in stacks
     ]
-    args = [args_table(["", '{"open":true}']), _step_args(steps), args_table(list(map(json.dumps, samples)))]
+    args = [
+        args_table(["", '{"open":true}']),
+        _step_args(steps, log.loads),
+        args_table(list(map(json.dumps, samples))),
+    ]
     return Trace(events.build(), Codes(_KINDS), names, tracks, pa.concat_arrays(args))
 
 
-def _step_args(steps: Column) -> pa.Array:
+def _step_args(steps: Column, loads: Column) -> pa.Array:
     def known(key: str, unknown: int) -> pa.Array:
         values = steps[key].astype(np.int64)
         return _only(values != unknown, concatenate(f',"{key}":', as_text(values)))
 
-    is_open = steps["end_ns"] == 0
+    is_open, load = steps["end_ns"] == 0, np.searchsorted(loads["start_ns"], steps["start_ns"], "right")
+    load_texts = [
+        f',"waiting":{waiting}' + (f',"cache_use":{use:.4f}' if 0 <= use <= 1 else "")
+        for waiting, use in loads[["waiting", "cache_use"]].tolist()
+    ]
     return concatenate(
         '{"number":',
         as_text(steps["number"].copy()),
@@ -112,6 +117,7 @@ def _step_args(steps: Column) -> pa.Array:
         _only(~is_open, known("cpu_ns", UNKNOWN_NS)),
         known("device_ns", UNKNOWN_NS),
         known("graph_replays", -1),
+        args_table(["", *load_texts]).take(load),
         _only(steps["is_captured"] != 0, ',"captured":true'),
         _only(steps["follows_idle"] != 0, ',"follows_idle":true'),
         _only(is_open, ',"open":true'),

@@ -44,6 +44,26 @@ class StepLog:
     def stacks(self) -> Column:
         return self.records["stacks"]
 
+    @property
+    def request_events(self) -> Column:
+        return self.records["request_events"]
+
+    @property
+    def loads(self) -> Column:
+        return self.records["loads"]
+
+    @property
+    def last_ns(self) -> int:
+        """Of any record."""
+        known = (self.records[kind] for kind in RINGS if kind in self.records)
+        times_ns = (
+            own[field]
+            for own in known
+            for field in ("start_ns", "end_ns")
+            if field in (own.dtype.names or ())
+        )
+        return max((int(column.max(initial=0)) for column in times_ns), default=0)
+
     def of_steps(self, kind: str, steps: Column) -> Column:
         """The record of that kind for each step, or zeros."""
         records = self.records.get(kind, np.zeros(0, record_type(RINGS[kind][0])))
@@ -60,7 +80,11 @@ class StepLog:
         lacks_steps = len(self.steps) and self.steps["number"].min() > 1  # all that format 1 can tell
         kinds = [kind for kind in RINGS if self.has_come_round(kind) or (kind == "steps" and lacks_steps)]
         was_idle = not len(self.steps) or bool(self.steps["follows_idle"].any())
-        return [kind for kind in kinds if kind not in ["device_steps", "results"] + ["idle_spans"] * was_idle]
+        return [
+            kind
+            for kind in kinds
+            if kind not in ["device_steps", "results", "request_ids", "loads"] + ["idle_spans"] * was_idle
+        ]
 
     def has_come_round(self, kind: str) -> bool:
         return any(region.has_come_round for region in self.header.regions if region.kind == kind)
@@ -111,6 +135,8 @@ def _records(kind: str, content: bytes, fields: Fields) -> Column:
     if "stage" in fields:
         is_whole &= found["stage"] < len(STAGES)
     rows = np.flatnonzero(is_whole)
+    if len(rows) == len(found) and (start_ns[1:] >= start_ns[:-1]).all():
+        return found
     return found.take(rows[np.argsort(start_ns[rows], kind="stable")])
 
 

@@ -46,7 +46,7 @@ def test_only_a_process_that_reaches_a_probe_has_a_log_and_it_can_be_switched_of
     off = project.profile(f"{OWN_LOOP} --no-step-log")
     assert (off.stdout, off.manifest["timeline"]) == ("[]\n[]\n", None)
     assert off.manifest["ranks"][0]["steps"] == {"decode": 1}
-    assert project.profile(OWN_LOOP).stdout == f"[]\n[{80 << 20}]\n"
+    assert project.profile(OWN_LOOP).stdout == f"[]\n[{100 << 20}]\n"
 
 
 KILLS = """
@@ -94,7 +94,7 @@ def test_totals_survive_the_ring_coming_round(project):
     project.write("main.py", PARTS, "for _ in range(20_000): step()")
     run = project.profile(SMALL)
     (log,), (worker,) = run.step_logs, run.manifest["ranks"]
-    assert 4000 < len(log.steps) < 5000
+    assert 3500 < len(log.steps) < 4000
     assert log.steps["number"].tolist() == list(range(20_001 - len(log.steps), 20_001))
     assert worker["steps"] == {"decode": 20_000}
     assert f"came round: it begins at step {log.steps['number'][0]:,}" in run.json("report")["notes"][0]

@@ -61,7 +61,7 @@ static inline void before_writing(int64_t time_ns)
 }
 
 /* rings.c. Records are laid out as in rundir/step_log.py. */
-enum { STEPS, SPANS, IDLE_SPANS, PAUSES, STACKS, DEVICE_STEPS, RESULTS, RINGS };
+enum { STEPS, SPANS, IDLE_SPANS, PAUSES, STACKS, DEVICE_STEPS, RESULTS, REQUEST_EVENTS, REQUEST_IDS, LOADS, RINGS };
 
 typedef volatile struct {
     int64_t end_ns;

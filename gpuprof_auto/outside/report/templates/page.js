@@ -3,7 +3,8 @@ const modeBarButtons = [["toImage"], ["zoom2d", "pan2d"], ["zoomIn2d", "zoomOut2
 
 document.querySelectorAll(".chart").forEach((element, index) => {
   const [, data, layout] = charts[index];
-  const common = { margin: { t: 10, r: 10, b: 45, l: 60 }, hoverlabel: { namelength: -1 }, showlegend: true };
+  if (layout.height) element.style.height = `${layout.height}px`;
+  const common = { margin: { t: 30, r: 10, b: 45, l: 60 }, hoverlabel: { namelength: -1 }, showlegend: true };
   Plotly.newPlot(element, data, { ...common, ...layout }, { responsive: true, displaylogo: false, modeBarButtons });
 });
 

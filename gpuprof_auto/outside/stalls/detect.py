@@ -10,7 +10,7 @@ from gpuprof_auto.outside.evidence.activity import Logged, StackSample
 from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.spans import ON_DEVICE, place_of
 from gpuprof_auto.outside.evidence.steps import DECODE, MIXED, OTHER, PREFILL, UNKNOWN, medians_by
-from gpuprof_auto.outside.report.expected import expected_times
+from gpuprof_auto.outside.stalls.expected import expected_times
 from gpuprof_auto.outside.traces.columns import Column, groups
 from gpuprof_auto.rundir import step_log
 
@@ -23,6 +23,11 @@ class Reason(NamedTuple):
     detail: str
     span: str | None = None  # where an unexplained stall spent its time
 
+    @property
+    def shares_step(self) -> bool:
+        """Another request's prefill made a decode step longer."""
+        return self in (CHUNK, PEERS_PREFILL)
+
 
 PREFILLS = Reason("prefill", "a prefill ran between two decode steps")
 CHUNK = Reason("prefill", "a prefill chunk shared the step")
@@ -32,7 +37,7 @@ PEERS_PREFILL = Reason("prefill", "a rank that shares its collectives ran a pref
 _STARVED = Reason("cpu_starved", "waited for a free core")
 _STOPPED = Reason("stopped", "the process was stopped, as by a signal, a debugger or a paused container")
 _NO_REASON = Reason("unknown", "cause unknown")
-_PAUSES = {
+PAUSES = {
     **{f"{step_log.GC} generation {n}": Reason("gc", f"generation-{n} GC") for n in range(3)},
     step_log.TORCH_COMPILE: Reason("compile", "torch.compile"),
     step_log.TRITON_COMPILE: Reason("compile", "Triton compilation"),
@@ -136,7 +141,7 @@ class _Detector:
         usual_wait_ns = np.median(log.waits.within(steps.began_ns, steps.done_ns))
         paused_ns: dict[Reason, Column] = {}
         for name, cover in log.pauses.items():
-            if reason := _PAUSES.get(name):
+            if reason := PAUSES.get(name):
                 paused_ns[reason] = paused_ns.get(reason, 0) + cover.within(*stretch)
         paused_ns[WAITING] = log.waits.within(*stretch) - usual_wait_ns
         # Any other pause may hold these. Each lengthens a wait that it falls in.

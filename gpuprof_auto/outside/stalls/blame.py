@@ -5,20 +5,38 @@ from dataclasses import replace
 
 import numpy as np
 
+from gpuprof_auto.outside.evidence.activity import Logged
 from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.spans import IN_STEP, ON_DEVICE
+from gpuprof_auto.outside.evidence.steps import MIXED, PREFILL
 from gpuprof_auto.outside.ranks.peers import partition, working_groups
-from gpuprof_auto.outside.report.detect import PEERS_PREFILL, PROFILER, WAITING, Stalled
+from gpuprof_auto.outside.stalls.detect import PEERS_PREFILL, PROFILER, WAITING, Stalled, detect_stalls
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column, groups
 
 _OWN_CAUSE = 3
 
 
-def blame_culprits(
+class StallFinder:
+    """Takes one rank at a time, and keeps little of each."""
+
+    def __init__(self) -> None:
+        self.roles = Roles.of({})
+        self.prefills: dict[Member, Column] = {}  # the numbers of the steps that held one
+        self._stalls: list[Stalled] = []
+
+    def add(self, logged: Logged, is_judged: bool = True) -> None:
+        self.roles |= logged.roles
+        self.prefills[logged.member] = logged.steps.number[np.isin(logged.steps.stage, (PREFILL, MIXED))]
+        self._stalls += detect_stalls(logged) if is_judged else []
+
+    def blamed(self) -> list[Stalled]:
+        return list(_blame_culprits(self._stalls, self.roles, self.prefills))
+
+
+def _blame_culprits(
     stalls: list[Stalled], roles: Roles, prefills: Mapping[Member, Column]
 ) -> Iterator[Stalled]:
-    """`prefills` has the numbers of each rank's steps that held one."""
     members = working_groups(prefills)
     group_of = {member: index for index, group in enumerate(members) for member in group}
     yield from (stalled for stalled in stalls if stalled.reason.cause == "prefill")

@@ -1,0 +1,37 @@
+"""What one process logged of requests, with the times on its own clock."""
+
+from dataclasses import dataclass
+
+from gpuprof_auto.outside.evidence.intervals import Cover
+from gpuprof_auto.outside.evidence.logged import pauses_by_name
+from gpuprof_auto.outside.finish.journals import ProcessLog
+from gpuprof_auto.outside.steps.reader import StepLog
+from gpuprof_auto.outside.traces.columns import Column
+
+
+@dataclass(frozen=True)
+class RequestLog:
+    process: ProcessLog
+    zero_unix_ns: int
+    events: Column
+    ids: Column
+    loads: Column
+    pauses: dict[str, Cover]
+    whole_since_ns: int  # before this, records are overwritten
+    last_ns: int
+
+    @classmethod
+    def of(cls, process: ProcessLog, log: StepLog) -> "RequestLog | None":
+        if not len(log.request_events):
+            return None
+        needed = [kind for kind in ("request_events", "request_ids", "steps") if log.has_come_round(kind)]
+        return cls(
+            process,
+            log.header.unix_minus_monotonic_ns,
+            log.request_events,
+            log.records["request_ids"],
+            log.loads,
+            pauses_by_name(log),
+            max((int(log.records[kind]["start_ns"][:1].sum()) for kind in needed), default=0),
+            log.last_ns,
+        )

@@ -1,0 +1,1 @@
+"""Which rank a hang is waiting for."""

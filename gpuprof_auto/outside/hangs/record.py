@@ -1,0 +1,71 @@
+"""A hang as it is told, and as the launcher keeps it."""
+
+from contextlib import suppress
+from datetime import datetime
+
+import msgspec
+
+from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.files import lines_of, open_private
+from gpuprof_auto.outside.finish.decoding import UNDECODABLE
+from gpuprof_auto.outside.words import as_time, in_time
+from gpuprof_auto.rundir.layout import RunDirectory
+
+STOPPED, DEAD, GIL, BLOCKED, GPU, MISMATCH = "stopped", "dead", "gil", "blocked", "gpu", "collective_mismatch"
+NOT_RESPONDING, UNSEEN, ALL_STUCK = VAGUE_REASONS = "not_responding", "unseen", "all_stuck"
+
+
+class Hang(msgspec.Struct, frozen=True):
+    waiting_for: list[int]
+    since_s: float  # how long it has lasted
+    reason: str
+    where: str
+    stack: str | None
+    waiting: list[int]
+    group: str  # of ranks that step together
+    started: datetime
+    ended: datetime | None
+    ended_the_run: bool
+    sentence: str
+    next_step: str
+
+    def describe(self) -> str:
+        began, length = f"{self.started.astimezone():%H:%M:%S}", in_time(self.since_s * 1e9)
+        if self.ended is None:
+            return f"Hang since {began}, for {length} so far: {self.sentence}"
+        return (
+            f"Hang at {began}, for {length}{' until the run ended' if self.ended_the_run else ''}:"
+            f" {self.sentence}"
+        )
+
+    def lines(self, most_frames: int = 12) -> list[str]:
+        frames = (self.stack or "").splitlines()[:most_frames]
+        return [self.describe(), *(f"    {frame}" for frame in frames), f"Next: {self.next_step}"]
+
+    def until(self, unix_ns: int, ended_the_run: bool) -> "Hang":
+        ended = max(moment(unix_ns), self.started)
+        since_s = round((ended - self.started).total_seconds(), 3)
+        return msgspec.structs.replace(self, ended=ended, since_s=since_s, ended_the_run=ended_the_run)
+
+
+def moment(unix_ns: int) -> datetime:
+    return datetime.fromisoformat(as_time(unix_ns))
+
+
+def keep(run: RunDirectory, hang: Hang) -> None:
+    with suppress(OSError), open_private(run.hangs) as file:
+        file.write(b"\n" + msgspec.json.encode(hang) + b"\n")
+
+
+def kept_hangs(run: RunDirectory) -> list[Hang]:
+    """A hang is written when it is found, and again when it is over."""
+    found = {}
+    with suppress(InputError):
+        for line in lines_of(run.hangs):
+            with suppress(*UNDECODABLE, OverflowError):
+                hang = msgspec.json.decode(line, type=Hang)
+                if all(
+                    time is None or (time.tzinfo and time.astimezone()) for time in (hang.started, hang.ended)
+                ):
+                    found[hang.group, hang.started] = hang
+    return list(found.values())

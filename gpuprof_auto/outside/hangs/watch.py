@@ -1,0 +1,73 @@
+"""The launcher's watch for hangs. It reads heartbeats every second, and step logs only if one looks wrong."""
+
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from gpuprof_auto.outside.forks import ask_a_fork
+from gpuprof_auto.outside.hangs.record import Hang, keep
+from gpuprof_auto.outside.hangs.signs import Signs
+from gpuprof_auto.rundir.layout import ProcessFolder, RunDirectory
+
+_LONGEST_ROUND_S = 3
+_FIRST_WAIT_S, _LONGEST_WAIT_S = 2, 30  # between two verdicts on the same signs
+
+
+class HangWatch:
+    def __init__(self, run: RunDirectory, announce: Callable[[str], None]) -> None:
+        self._run, self._announce = run, announce
+        self._open: dict[str, Hang] = {}  # by group
+        self._ended: set[ProcessFolder] = set()
+        self._suspects: dict[ProcessFolder, int] = {}  # and since when
+        self._looked_s = self._next_verdict_s = time.monotonic()
+        self._wait_s = _FIRST_WAIT_S
+
+    def look(self) -> None:
+        was_stopped = time.monotonic() - self._looked_s > _LONGEST_ROUND_S
+        if not was_stopped:  # with the program, whose heartbeats are then old
+            self._look()
+        self._looked_s = time.monotonic()
+
+    def run_has_ended(self) -> None:
+        for group in list(self._open):
+            self._close(group, ended_the_run=True)
+
+    def _look(self) -> None:
+        now_ns, suspects = time.time_ns(), {}
+        for folder in set(self._run.process_folders()) - self._ended:
+            signs = Signs.of(folder)
+            if folder.local_pid and signs.heartbeat_ns and not folder.is_alive():
+                self._ended.add(folder)
+            elif signs.may_be_stuck or (folder.local_pid and signs.is_silent(now_ns)):
+                suspects[folder] = signs.since_ns
+        has_changed = suspects.keys() != self._suspects.keys() or any(
+            abs(since_ns - self._suspects[folder]) > 10**9 for folder, since_ns in suspects.items()
+        )
+        before, self._suspects = self._suspects, suspects
+        if has_changed:
+            self._wait_s = _FIRST_WAIT_S
+        elif not suspects or time.monotonic() < self._next_verdict_s:
+            return
+        hangs = msgspec.convert(ask_a_fork(self._judge), list[Hang]) if suspects else []
+        for group in self._open.keys() - {hang.group for hang in hangs}:
+            self._close(group, ended_the_run=bool(before) and before.keys() <= self._ended)
+        for hang in (hang for hang in hangs if hang.group not in self._open):
+            self._open[hang.group] = hang
+            keep(self._run, hang)
+            self._announce("\n".join(hang.lines()))
+        self._next_verdict_s, self._wait_s = (
+            time.monotonic() + self._wait_s,
+            min(2 * self._wait_s, _LONGEST_WAIT_S),
+        )
+
+    def _judge(self) -> object:
+        from gpuprof_auto.outside.evidence.sources import Sources  # loads Arrow
+        from gpuprof_auto.outside.hangs.history import judged_hangs
+
+        hangs = judged_hangs(Sources([self._run.path]), known=self._open.keys())
+        return msgspec.to_builtins([hang for hang in hangs if hang.ended is None])
+
+    def _close(self, group: str, ended_the_run: bool) -> None:
+        if hang := self._open.pop(group, None):
+            keep(self._run, hang.until(time.time_ns(), ended_the_run))

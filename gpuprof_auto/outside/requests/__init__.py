@@ -1,0 +1,1 @@
+"""gpuprof requests: where each request spent its time."""

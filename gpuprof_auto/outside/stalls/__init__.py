@@ -1,0 +1,1 @@
+"""Which steps took too long, and why."""
