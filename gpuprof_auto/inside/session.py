@@ -55,7 +55,9 @@ class Session:
         self._watch_torch(preflight)
         instrument = partial(Instrumentation, self._recorder, root_steps, preflight)
         for table in engines + own:
-            attached = AttachedTable(self._wanted_of(table), self.journal, instrument)
+            attached = AttachedTable(
+                table if table in own else self._wanted_of(table), self.journal, instrument
+            )
             self._undo.callback(attached.detach)
             attached.watch_imports()
             if table in own:

@@ -5,6 +5,8 @@ from gpuprof_auto.outside.graphs.library import GraphLibrary
 from gpuprof_auto.outside.ranks.jury import judge_ranks
 from gpuprof_auto.outside.report.build import build_report
 from gpuprof_auto.outside.report.limits import Given
+from gpuprof_auto.outside.requests.answer import describe_requests
+from gpuprof_auto.outside.requests.served import read_served
 
 
 def report_of(*paths, graph_capture=None, **given):
@@ -27,3 +29,7 @@ def decode_bytes(run):
     """A CPU has no peaks, so a GPU is named."""
     (limit,) = (one for one in report_of(run.directory, device="H200").limits if one.stage == "decode")
     return limit.bytes
+
+
+def requests_of(*paths, most=1000):
+    return describe_requests(read_served(sources := Sources(paths)), sources, most)

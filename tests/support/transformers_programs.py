@@ -1,5 +1,7 @@
 """Programs that run on every supported version of Transformers."""
 
+from tests.support.answers import requests_of
+
 LOAD = """
     import sys, torch, transformers
     model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
@@ -33,6 +35,12 @@ BATCHING = """
 """
 
 
+def lengths_of_requests(run):
+    requests = requests_of(run.directory).requests
+    assert all(one.finish == "finished" and 0 < one.ttft_ms < one.total_ms for one in requests)
+    return sorted((one.prompt_tokens, one.output_tokens) for one in requests)
+
+
 def check_generate(project, model, **variables):
     project.write("main.py", LOAD, GENERATE)
     command = ("python", "main.py", model)
@@ -44,6 +52,7 @@ def check_generate(project, model, **variables):
     assert decode.names("cpu_op").count("aten::embedding") == 5
     (worker,) = run.manifest["ranks"]
     assert (worker["steps"], worker["step_source"]) == ({"prefill": 3, "decode": 9}, "transformers")
+    assert lengths_of_requests(run) == [(1, 4), (4, 4), (5, 4)]
     assert (run.manifest["probes"]["missing"], run.warnings) == ([], [])
 
 
@@ -57,4 +66,5 @@ def check_continuous_batching(project, model, **variables):
     assert run.trace("*-MIXED").steps == ["step[MIXED bs=2]"] * 2
     one_step = ["scheduler.run_batch", "step[DECODE bs=2]", "scheduler.process_batch_result"]
     assert run.trace("*-DECODE").spans == [*one_step, "scheduler.get_next_batch_to_run"] * 3
+    assert lengths_of_requests(run) == [(5, 8), (30, 8)]
     assert (run.manifest["probes"]["missing"], run.warnings) == ([], [])

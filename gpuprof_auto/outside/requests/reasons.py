@@ -13,6 +13,7 @@ from gpuprof_auto.outside.words import counted
 from gpuprof_auto.rundir.step_log import UNKNOWN_COUNT
 
 _MOST_NAMED = 3
+_FULL = 0.9
 _MORE_CACHE = (
     "Give the KV cache more memory (SGLang: --mem-fraction-static; vLLM: --gpu-memory-utilization), store it"
     " in FP8, or add a replica."
@@ -39,7 +40,7 @@ def explain(served: Served, rows: Column, part: int, until_ns: Column, names_oth
     if part == parts.STALLED:
         stall = replica.main_stall(lives.sent_ns, until_ns)
         cause, detail = (stall.cause, stall.detail) if stall else ("unknown", "cause unknown")
-        return Why(cause, f"lost to stalls ({detail})", AFTER_STALLS.get(cause))
+        return Why(cause, f"in stalls ({detail})", AFTER_STALLS.get(cause))
     if part == parts.FRONT_END:
         return _in_front_end(served, rows)
     if part == parts.PREEMPTED:
@@ -78,9 +79,15 @@ def _queued(served: Served, rows: Column, replica: Replica, names_others: bool) 
         return Why(None, "queued, for no reason that the scheduler's load shows", advice)
     if reason == "prefills":
         return _behind_prefills(served, int(rows[0]), start_ns[0], end_ns[0], names_others, reason)
-    if reason == "cache":
-        return Why(reason, "queued while the KV cache was full", _MORE_CACHE)
     load = replica.load_at(int(start_ns[0] + end_ns[0] >> 1))
+    if reason == "cache":
+        is_reserved = load is not None and 0 <= load["cache_use"] < _FULL
+        counting = (
+            f" ({load['cache_use']:.0%} in use, and the rest reserved or too little)"
+            if load is not None and is_reserved
+            else ""
+        )
+        return Why(reason, f"queued while the KV cache was full{counting}", _MORE_CACHE)
     limit = (
         f" of {load['most_running']:,}"
         if load is not None and load["most_running"] != UNKNOWN_COUNT

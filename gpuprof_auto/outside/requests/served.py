@@ -44,7 +44,8 @@ class Served:
         self.logs, self._sources, self._stalls = sources.request_logs(), sources, stalls
         self._leaders = {logged.member.replica: logged for logged in leaders}
         self.clocks = Clocks(self.logs)
-        self.now_ns = self.clocks.now_ns()
+        done_ns = [self._zero_of(logged) + int(logged.steps.done_ns[-1]) for logged in self._leaders.values()]
+        self.now_ns = max([self.clocks.now_ns(), *done_ns])
         self.since_ns = max(
             (self.clocks.of(log) + log.whole_since_ns for log in self.logs if log.whole_since_ns), default=0
         )
@@ -120,9 +121,12 @@ class Served:
             self.clocks.of(scheduler) if scheduler else 0,
             logged,
             [stalled for stalled in self._stalls if logged and stalled.member == logged.member],
-            self.clocks.of_host(logged.member.host, logged.zero_unix_ns or 0) if logged else 0,
+            self._zero_of(logged) if logged else 0,
             self.now_ns,
         )
+
+    def _zero_of(self, logged: Logged) -> int:
+        return self.clocks.of_host(logged.member.host, logged.zero_unix_ns or 0)
 
     def _steps_of(self, scheduler: RequestLog) -> Logged | None:
         """Its own, or those of the workers that it started, or else of the only ones that there are."""

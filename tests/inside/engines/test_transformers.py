@@ -7,6 +7,7 @@ import pytest
 
 from tests.engines.sglang import free_port
 from tests.support import transformers_programs as programs
+from tests.support.answers import requests_of
 from tests.support.programs import RunFolder, clean_environment
 
 
@@ -109,3 +110,34 @@ def test_transformers_serve(tiny_llama, tmp_path, flags):
             server.terminate()
     assert run.trace("*-EXTEND").steps == ["step[EXTEND bs=1 toks=3]", "step[EXTEND bs=1 toks=2]"]
     assert run.trace("*-DECODE").steps == ["step[DECODE bs=1]"] * 5
+
+
+CROWDED = """
+    import json, time
+    config = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0)
+    sizes = transformers.ContinuousBatchingConfig(num_blocks=3, max_batch_tokens=600,
+                                                  max_requests_per_batch=2)
+    manager = model.init_continuous_batching(config, continuous_batching_config=sizes)
+    for name, first in (("a", 10), ("b", 20), ("c", 30), ("cancelled", 40)):
+        manager.add_request(list(range(first, first + 240)), name, max_new_tokens=40, record_timestamps=True)
+    manager.start()
+    results = [manager.get_result(timeout=60)]
+    manager.cancel_request("cancelled")
+    results += [manager.get_result(timeout=60) for _ in range(2)]
+    manager.stop(block=True)
+    print(json.dumps({result.request_id: len(result.generated_tokens) for result in results}))
+"""
+
+
+def test_requests_that_queue_are_preempted_and_are_cancelled(project, tiny_llama):
+    project.write("main.py", programs.LOAD, CROWDED)
+    run = project.profile("", "python", "main.py", tiny_llama)
+    found = {one.id: one for one in requests_of(run.directory).requests}
+    ended = {name: one.output_tokens for name, one in found.items() if one.finish == "finished"}
+    assert (
+        ended == json.loads(run.stdout) == dict.fromkeys("abc", 40) and found["cancelled"].finish == "aborted"
+    )
+    assert {one.prompt_tokens for one in found.values()} == {240} and run.warnings == []
+    assert (found["c"].cause, found["c"].reason) in (("queued", "limit"), ("queued", "cache"))
+    assert found["a"].preemptions + found["b"].preemptions == 1
+    assert run.manifest["engine_settings"]["max_requests_per_batch"] == "2"

@@ -3,8 +3,13 @@
 import numpy as np
 import pytest
 
+from gpuprof_auto.outside.diff.compare import compare
+from gpuprof_auto.outside.diff.gate import judge
+from gpuprof_auto.outside.evidence.sources import Sources
 from tests.support import simulated_traces
 from tests.support.programs import RunFolder
+from tests.support.queueing_engine import OPTIONS, write_server
+from tests.support.scripted_server import ScriptedServer
 from tests.support.simulated_logs import SCHEDULE, Log, jittered
 from tests.support.simulated_traces import LAYERS
 
@@ -53,16 +58,66 @@ def test_five_percent_fails_only_above_the_limit(limit, status, tmp_path):
     )
 
 
-def test_a_heavier_load_is_no_regression(tmp_path):
-    old, new = write_run(tmp_path / "old", 1), write_run(tmp_path / "new", 2, batches=(10, 40))
-    assert old.json("diff", new.directory, "--fail-above=1%")["verdict"] == "unchanged"
+@pytest.mark.parametrize(("batches", "status"), [((3, 18), 0), ((10, 40), 3)])
+def test_a_heavier_load_is_no_regression_but_passes_only_if_much_of_it_matches(batches, status, tmp_path):
+    old, new = write_run(tmp_path / "old", 1), write_run(tmp_path / "new", 2, batches)
+    diff = old.json("diff", new.directory, "--fail-above=3%", expect=status)
+    assert diff["verdict"] == "unchanged" and ("stand for only" in str(diff["gate"]["reasons"])) == bool(
+        status
+    )
 
 
-def test_a_change_within_the_noise_does_not_fail(tmp_path):
+def test_a_change_within_the_noise_neither_fails_nor_passes(tmp_path):
     old = write_run(tmp_path / "old", 1, (8, 9), spread=0.3, steps=40)
     new = write_run(tmp_path / "new", 1, (8, 9), schedule=1.5, spread=0.3, steps=40)
-    decode = old.json("diff", new.directory, "--fail-above=3%")["stages"]["decode"]
+    decode = old.json("diff", new.directory)["stages"]["decode"]
     assert 0.03 < decode["change"] < decode["noise"]
+    assert "times as long, for" in old.gpuprof("diff", new.directory, "--fail-above=3%", expect=3).stdout
+
+
+def test_a_lower_limit_on_running_requests_fails_and_is_named(project):
+    write_server(project, [(f"r{n}", 1, 40) for n in range(8)])
+    old, new = (project.profile(OPTIONS, LIMIT=limit) for limit in ("8", "2"))
+    diff = old.json("diff", new.directory, "--fail-above=3%", expect=1)
+    rate = diff["throughput"]
+    assert rate["old_tokens_per_s"] > 2 * rate["new_tokens_per_s"] and rate["waited_in"] == ["NEW"]
+    assert diff["differences"] == [{"name": "limit", "old": "8", "new": "2"}]
+    assert [diff["batches"]["decode"][f"{run}_mean_size"] for run in ("old", "new")] == [8, 2]
+    backwards = new.gpuprof("diff", old.directory, "--fail-above=3%", expect=3).stdout
+    assert "Throughput while requests waited is faster" in backwards
+
+
+def scripted(path, front_end_ms=2, clients=1, prompt=100, is_queued=False):
+    server = ScriptedServer()
+    for wave in range(40):
+        names = [f"r{wave}-{client}" for client in range(clients)]
+        for name in names:
+            server.event(name, "arrived")
+        server.wait(front_end_ms)
+        server.load(1, int(is_queued), "limit" if is_queued else None)
+        for name in names:
+            server.event(name, "sent")
+            server.event(name, "queued", prompt)
+        for name in names:
+            server.start(name, prompt)
+            server.decode(10)
+            server.finish(name, 11)
+        server.idle()
+    return Sources([server.write(path)])
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict", "words"),
+    [
+        ({}, "passed", ""),
+        ({"front_end_ms": 30}, "failed", "the time to the first token is 127.3% longer"),
+        ({"clients": 3}, "not_enough_evidence", "but under another load"),
+        ({"prompt": 3000, "is_queued": True}, "not_enough_evidence", "too few prefill steps match"),
+    ],
+)
+def test_requests_fail_the_gate_only_at_like_work_and_load(change, verdict, words, tmp_path):
+    found = judge(compare(scripted(tmp_path / "old"), scripted(tmp_path / "new", **change)), 0.03)
+    assert found.verdict == verdict and words in " ".join(found.reasons)
 
 
 def test_loads_that_do_not_overlap(tmp_path):

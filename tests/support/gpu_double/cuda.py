@@ -166,15 +166,21 @@ class Gpu:
             self.timeline.advance()
         return work.end_ns is not None and work.end_ns <= self.clock.now_ns()
 
-    def wait_for(self, work, call="cudaStreamSynchronize"):
+    def wait_for(self, work):
         began_ns = self.clock.now_ns()
+        self._synchronize(work)
+        self._host_calls.append(("cudaStreamSynchronize", began_ns, self.clock.now_ns(), []))
+
+    def _synchronize(self, work):
+        """Named as torch's is, which shows in a stack."""
+        self._block_until(work)
+
+    def _block_until(self, work):
         while not self.has_passed(work):
             if work.end_ns is None:
                 self.clock.wait_for_other_ranks()
             else:
                 self.clock.sleep(work.end_ns - self.clock.now_ns())
-        if call:
-            self._host_calls.append((call, began_ns, self.clock.now_ns(), []))
 
     def trace(self, first_ns, last_ns, zero_ns, pid, tid):
         """Kineto's events for the calls in that time."""
@@ -212,7 +218,7 @@ class Gpu:
         device, began_ns = self.device if device is None else device, self.clock.now_ns()
         stream = self._streams.get(device) or Stream(self, device)
         if len(self._queued) == MOST_QUEUED:
-            self.wait_for(self._queued.popleft(), call=None)
+            self._block_until(self._queued.popleft())
         launched = [
             self.enqueue(
                 COLLECTIVE if k.is_collective else KERNEL, stream, name=k.name, length_ns=k.length_ns
