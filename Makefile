@@ -97,6 +97,9 @@ benchmarks: engines .venvs/hta/installed
 	-$(BIN)/python -m benchmarks.rank_scale
 	-$(BIN)/python -m benchmarks.stall_accuracy
 	-$(BIN)/python -m benchmarks.diff_accuracy
+	-$(BIN)/python -m benchmarks.request_cost
+	-tests/engines/loopback.sh $(BIN)/python -m benchmarks.request_accuracy
+	-tests/engines/loopback.sh $(BIN)/python -m benchmarks.hang_accuracy
 	-$(BIN)/python -m benchmarks.gpu_accuracy
 	-$(BIN)/python -m benchmarks.rank_accuracy_on_gpu
 

@@ -48,8 +48,9 @@ def soak(folder: Path, minutes: float) -> dict[str, list[Use]]:
                 for name, pid in pids.items():
                     uses[name].append(use_of(psutil.Process(pid)))
         server.stop()
+    assert not run.manifest["hangs"], run.manifest["hangs"]
     assert not run.warnings and {status for status, _ in run.captured()} == {"complete"}
-    print(f"{len(answered):,} requests and {len(run.captured())} captures, none failed\n")
+    print(f"{len(answered):,} requests and {len(run.captured())} captures, none failed, and no hang\n")
     return uses
 
 

@@ -85,7 +85,7 @@ TROUBLES = {
     "collective_mismatch": dist.barrier,
     "gpu": launch_an_endless_kernel,
     "compilation": compile_for_long,
-    "weight load": load_weights,
+    "weight load": lambda: load_weights(),  # as it is once it has been probed
     "asleep": sleep_until_woken,
     "long prefill": lambda: time.sleep(FOR_GOOD_S),
 }
