@@ -18,6 +18,9 @@ class StageTotals(NamedTuple):
     wall_ns: int  # of the steps that have ended
 
 
+UNNAMED_COLLECTIVE = "Work.wait"  # one that was begun asynchronously
+
+
 @dataclass(frozen=True)
 class Standstill:
     """Where a worker is that has got nowhere for a while, as of its heartbeat."""
@@ -27,6 +30,7 @@ class Standstill:
     collective: str | None  # the function that it waits in
     earlier_calls: int  # of that function
     waits_for_gpu: bool
+    is_blocked: bool  # in a call such as sleep, acquire or read
     captures_graph: bool
     stack: str
 

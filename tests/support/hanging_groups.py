@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 
 from tests.support.gpu_double.cuda import Gpu, Kernel
 from tests.support.gpu_double.in_torch import install
@@ -110,7 +111,12 @@ def step(number, stage="decode", tokens=4):
     for place in ("early", "late"):
         time.sleep(0.005)
         reach(place, number)
-        dist.all_reduce(torch.ones(8))
+        if me.call == "async":
+            dist.all_reduce(torch.ones(8), async_op=True).wait()
+        elif me.call == "functional":  # as compiled code does: no frame says that it is a collective
+            functional.wait_tensor(functional.all_reduce(torch.ones(8), "sum", dist.group.WORLD))
+        else:
+            dist.all_reduce(torch.ones(8))
 
 
 def serve_on_gloo(folder):

@@ -35,6 +35,7 @@ class Case:
     culprit: int = 1
     place: str = "early"  # or late in the step, or between two
     loop: str = "gloo"  # or one of the double's
+    call: str = "plain"  # or async, or functional
 
 
 @contextmanager

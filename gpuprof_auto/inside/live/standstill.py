@@ -32,13 +32,15 @@ class StandstillWatch:
             self._progress.is_idle or self.passed_ns > latest.end_ns > 0,
         )
         collective = stacks.collective_in(frame)
+        # An engine may leave the wait for a step's results to another thread.
+        may_wait = frames.values() if latest.end_ns else [frame]
         return Standstill(
             seconds=round(quiet_ns / 1e9, 3),
             has_work=not latest.end_ns or (self.reports_idleness and not is_idle),
             collective=collective,
             earlier_calls=collectives.calls.get(collective or "", 0),
-            # An engine may leave the wait for a step's results to another thread.
-            waits_for_gpu=core.holds(HAS_DEVICE) and any(map(stacks.waits_for_gpu, frames.values())),
+            waits_for_gpu=core.holds(HAS_DEVICE) and any(map(stacks.waits_for_gpu, may_wait)),
+            is_blocked=stacks.is_blocked(frame),
             captures_graph=self.captures_graph,
             stack=stacks.describe(frame),
         )

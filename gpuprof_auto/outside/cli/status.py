@@ -49,7 +49,7 @@ def status(runs: tuple[Path, ...], watch: bool, check: bool, as_json: bool) -> N
         raise InputError("--check answers once, so it does not go with --watch")
     with long_work(), suppress(KeyboardInterrupt):
         from gpuprof_auto.outside.evidence.sources import Sources
-        from gpuprof_auto.outside.hangs.history import present_hang
+        from gpuprof_auto.outside.hangs.history import hangs_of, present_hang
         from gpuprof_auto.outside.live.status import read_status
 
         directories = list(dict.fromkeys(map(follow_live_run, runs)))
@@ -69,6 +69,10 @@ def status(runs: tuple[Path, ...], watch: bool, check: bool, as_json: bool) -> N
                 if watch and sys.stdout.isatty():
                     click.clear()
                 click.echo(printable("\n".join(_describe(found))))
+                if found.ranks and not any(rank.alive for rank in found.ranks):
+                    hangs = hangs_of(Sources([directory.path for directory in directories]))
+                    for fatal in (hang for hang in hangs if hang.ended_the_run):
+                        click.echo(printable("\n".join(["", *fatal.lines()])))
             if check:
                 raise SystemExit(int(found.hang is not None))
             if not watch or (

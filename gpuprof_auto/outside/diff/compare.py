@@ -98,6 +98,8 @@ def _change(
         new_ms=as_ms(times.new_ns),
         change=round(times.change, 5),
         noise=round(times.noise, 5),
+        mean_change=round(times.mean_change, 5),
+        mean_noise=round(times.mean_noise, 5),
         matched_share=round(times.share, 4),
         spans=_parts([a.spans for a in old], found.old_weights, [a.spans for a in new], found.new_weights),
         kernels=kernels,

@@ -26,6 +26,8 @@ def _regressions(diff: Diff, limit: float) -> Iterator[str]:
     for name, stage in diff.stages.items():
         if stage.verdict == SLOWER and stage.change > limit:
             yield f"{name} is {stage.change:.1%} slower"
+        elif stage.mean_change > max(limit, stage.mean_noise + stage.noise):
+            yield f"{name} is {stage.mean_change:.1%} slower with its stalls, which gpuprof report lists"
     if (rate := diff.throughput) and rate.verdict == SLOWER and rate.change > limit:
         yield f"the throughput fell by {1 - 1 / (1 + rate.change):.1%}"
     for measure, time in diff.request_times.items():
@@ -58,6 +60,11 @@ def _doubts_of_stage(name: str, stage: StageChange | None, limit: float) -> Iter
         )
     elif stage.change + stage.noise > limit:
         yield f"{name} may be up to {stage.change + stage.noise:.1%} slower: {_how_much_more(stage, limit)}"
+    elif stage.mean_change > limit:
+        yield (
+            f"{name} is {stage.mean_change:.1%} slower with its stalls, which may be chance: run both 4"
+            " times as long"
+        )
 
 
 def _how_much_more(stage: StageChange, limit: float) -> str:
@@ -70,4 +77,7 @@ def _how_much_more(stage: StageChange, limit: float) -> str:
             " limit"
         )
     times = max(times, 2)
-    return f"run both about {times} times as long, for {counted(times * stage.matched_steps, 'matched step')}"
+    return (
+        f"run both about {times} times as long, for {counted(times * stage.matched_steps, 'matched step')}."
+        " If the noise stays, the machine drifts"
+    )

@@ -66,6 +66,8 @@ class Times(NamedTuple):
     in_old: Column  # the buckets that both have
     in_new: Column
     weight: Column
+    mean_change: float  # with the stalls, which medians leave out
+    mean_noise: float
 
     @property
     def change(self) -> float:
@@ -92,6 +94,8 @@ def match_samples(old: Samples, new: Samples) -> Times | None:
         return None
     old_ns, new_ns = old.median_ns[in_old], new.median_ns[in_new]
     noises = _drift(old, old.by_sample(in_old, new_ns)), _drift(new, new.by_sample(in_new, old_ns))
+    (old_mean, old_noise), (new_mean, new_noise) = _mean_over_median(old), _mean_over_median(new)
+    ratio = np.average(new_ns, weights=weight) / max(np.average(old_ns, weights=weight), 1)
     return Times(
         int(weight.sum()),
         float(np.average(old_ns, weights=weight)),
@@ -101,6 +105,8 @@ def match_samples(old: Samples, new: Samples) -> Times | None:
         in_old,
         in_new,
         weight,
+        float(ratio * new_mean / old_mean - 1),
+        float(np.hypot(old_noise, new_noise)),
     )
 
 
@@ -116,6 +122,18 @@ def noise_of(blocks: Sequence[float]) -> float:
     if len(blocks) == MOST_BLOCKS:  # one may be warm-up
         ordered = ordered.clip(ordered[1], ordered[-2])
     return _STUDENTS_T[len(blocks)] * float(ordered.std(ddof=1))
+
+
+def _mean_over_median(samples: Samples) -> tuple[float, float]:
+    """And its noise. What happens in only one block, such as warm-up or a hiccup, does not count."""
+    blocks = min(MOST_BLOCKS, len(samples.times_ns))
+    taken, usual = (
+        np.array_split(ns, blocks) for ns in (samples.times_ns, samples.median_ns[samples.bucket])
+    )
+    ratios = sorted(
+        max(own.sum(), 1) / max(median.sum(), 1) for own, median in zip(taken, usual, strict=True)
+    )
+    return float(np.mean(ratios[1:-1] or ratios)), noise_of(np.log(ratios).tolist())
 
 
 def _drift(samples: Samples, others_ns: Column) -> float:

@@ -22,6 +22,8 @@ class StageChange:
     new_ms: float
     change: float  # these two are shares of the old time
     noise: float
+    mean_change: float  # these two count the stalls too
+    mean_noise: float
     matched_share: float  # how far the two runs' mixes of loads overlap
     spans: list[Part]
     kernels: list[Part]

@@ -82,12 +82,13 @@ class Sources:
         self.graphs, self._roster = graphs or GraphLibrary(), Roster()
         paths = list({path.resolve(): path for given in paths for path in _runs_or_itself(given)}.values())
         self.runs = [self._read_run(RunDirectory(path)) for path in paths if _is_run(path)]
-        self._files: dict[Path, Run | None] = {
-            f: run for run in self.runs for f in traces_in(run.directory.path)
-        }
-        taken = {file.resolve() for file in (*self._files, *self.graphs.given)}
-        loose = find_traces(path for path in paths if not _is_run(path))
-        self._files |= {file: None for file in loose if file.resolve() not in taken}
+        self._loose = list(find_traces(path for path in paths if not _is_run(path)))
+
+    @cached_property
+    def _files(self) -> dict[Path, Run | None]:
+        files: dict[Path, Run | None] = {f: run for run in self.runs for f in traces_in(run.directory.path)}
+        taken = {file.resolve() for file in (*files, *self.graphs.given)}
+        return files | {file: None for file in self._loose if file.resolve() not in taken}
 
     @property
     def members(self) -> list[Member]:

@@ -12,7 +12,7 @@ from gpuprof_auto.outside.hangs import py_spy, words
 from gpuprof_auto.outside.hangs import record as reasons
 from gpuprof_auto.outside.hangs.position import STANDING, Position, position_of
 from gpuprof_auto.outside.hangs.record import Hang, kept_hangs, moment
-from gpuprof_auto.outside.hangs.signs import SILENT_ON_ANOTHER_HOST_S, Signs, is_stopped
+from gpuprof_auto.outside.hangs.signs import SHORTEST_HANG_S, SILENT_ON_ANOTHER_HOST_S, Signs, is_stopped
 from gpuprof_auto.outside.hangs.verdict import Verdict, judge
 from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.rundir.control import group_of
@@ -35,7 +35,7 @@ def hangs_of(sources: Sources) -> list[Hang]:
     ):
         if hang.ended is None and not is_live:  # its launcher was killed too
             hang = hang.until(max([0, *heartbeats_ns]), ended_the_run=True)
-        same = next((index for index, known in enumerate(merged) if _overlap(known, hang)), None)
+        same = next((index for index, known in enumerate(merged) if _is_same(known, hang)), None)
         if same is None:
             merged.append(hang)
         elif hang.ended is None and merged[same].ended is None:
@@ -53,7 +53,7 @@ def present_hang(sources: Sources) -> Hang | None:
     if hang is None or hang.reason not in reasons.VAGUE_REASONS:
         return hang
     for kept in (kept for run in sources.runs for kept in kept_hangs(run.directory)):
-        if kept.ended is None and _overlap(kept, hang) and kept.reason not in reasons.VAGUE_REASONS:
+        if kept.ended is None and _is_same(kept, hang) and kept.reason not in reasons.VAGUE_REASONS:
             return msgspec.structs.replace(kept, since_s=hang.since_s, waiting=hang.waiting)
     return hang
 
@@ -150,7 +150,7 @@ def _behind_scheduler(scheduler: ProcessLog, positions: list[Position], group: s
     )
 
 
-def _overlap(one: Hang, other: Hang) -> bool:
-    return one.group == other.group and all(
-        first.ended is None or first.ended >= second.started for first, second in ((one, other), (other, one))
-    )
+def _is_same(one: Hang, other: Hang) -> bool:
+    are_last = all(hang.ended is None or hang.ended_the_run for hang in (one, other))
+    is_as_old = abs(one.started - other.started).total_seconds() < SHORTEST_HANG_S
+    return one.group == other.group and (are_last or is_as_old)

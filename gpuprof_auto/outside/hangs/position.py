@@ -26,14 +26,11 @@ _FIRST_STEP_S, _LONGEST_S = 120, 240  # engines' watchdogs allow 300
 _LATEST_STEPS = 1000
 _LONG_PAUSES = {step_log.TORCH_COMPILE: "compiling", step_log.TRITON_COMPILE: "compiling"}
 _CAPTURES = (step_log.CAPTURE_START, step_log.CAPTURE_STOP)
-_LONG_FRAMES = {
-    "compiling": re.compile(
-        r"_inductor/|_dynamo/(convert_frame|output_graph)|cpp_extension|jit/core|deep_gemm|autotuner"
-    ),
-    "reading or writing weights": re.compile(
-        r"serialization\.py|safetensors|model_loader/|from_pretrained|checkpoint/"
-    ),
-}
+# A stack that suggests long work buys time, but is no proof of it.
+_LONG_FRAMES = re.compile(
+    r"_inductor/compile_fx|cpp_extension|file_baton|jit/core\.py|deep_gemm\S* \w*compile| do_bench"
+    r"|torch/serialization|distributed/checkpoint/|safetensors/|model_loader/| from_pretrained"
+)
 
 
 @dataclass(frozen=True)
@@ -105,6 +102,7 @@ def position_of(rank: Rank, process: ProcessLog, log: StepLog | None, now_ns: in
     pauses = _open_names(log, log.pauses)
     step = f"step {latest['number']} ({STAGES[latest['stage']]})"
     is_ours = bool(is_open and latest["is_captured"]) or any(name in _CAPTURES for name in pauses)
+    may_be_long = is_ours or bool(signs.standstill and _LONG_FRAMES.search(signs.standstill.stack))
     return Position(
         *known,
         thread=int(latest["thread"]),
@@ -113,7 +111,7 @@ def position_of(rank: Rank, process: ProcessLog, log: StepLog | None, now_ns: in
         has_work=is_open or _has_work({roles.get(name) for name in busy}, signs.standstill, state),
         is_stepping=state == MOVING and (is_open or signs.heartbeat_ns - last_step_ns < _STILL_S * 1e9),
         excuse=_excuse(process, log, [*busy, *idle], pauses, signs.standstill),
-        patience_s=_LONGEST_S if is_ours else _patience_s(log),
+        patience_s=max(_patience_s(log), _LONGEST_S if may_be_long else 0),
     )
 
 
@@ -158,9 +156,8 @@ def _excuse(
     sleep_ns, wake_ns = (_latest_ns(log, roles.names(role)) for role in ("sleep", "wake"))
     if sleep_ns > max(wake_ns, log.steps["start_ns"][-1]):
         excuses.append("asleep")
-    if standstill:
-        excuses += ["capturing a graph"] if standstill.captures_graph else []
-        excuses += [excuse for excuse, frames in _LONG_FRAMES.items() if frames.search(standstill.stack)]
+    if standstill and standstill.captures_graph:
+        excuses.append("capturing a graph")
     return next(iter(excuses), None)
 
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from gpuprof_auto.outside.hangs import record as reasons
 from gpuprof_auto.outside.hangs.position import MOVING, STANDING, Position
 from gpuprof_auto.outside.hangs.signs import SHORTEST_HANG_S, SILENT_ON_ANOTHER_HOST_S
+from gpuprof_auto.rundir.tally import UNNAMED_COLLECTIVE
 
-_WAITS_FOR_WORK = re.compile(r"broadcast|recv|barrier|^scatter")  # where an idle server's ranks may rest
+_WAITS_FOR_WORK = re.compile(r"broadcast|recv|barrier|^scatter|wait")  # where an idle server's ranks may rest
 
 
 class Verdict(NamedTuple):
@@ -49,8 +50,9 @@ def _is_held_up(one: Position, group: list[Position]) -> bool:
         return one.has_work
     if any(other.is_stepping for other in group):
         return False
-    is_sender = one.rank.number == 0 and "broadcast" in one.collective
-    return one.has_work or is_sender or not _WAITS_FOR_WORK.search(one.collective)
+    # The first rank is the one that waits for requests, so it does not wait for the others' sake.
+    is_first = one.rank.number == 0 and ("broadcast" in one.collective or "barrier" in one.collective)
+    return one.has_work or is_first or not _WAITS_FOR_WORK.search(one.collective)
 
 
 def _behind_collectives(group: list[Position], waiting: list[Position]) -> Verdict:
@@ -71,8 +73,10 @@ def _by_collective(group: list[Position]) -> Verdict:
     if any(one.rank.pp is not None for one in group):  # stages differ even when all is well
         return Verdict(reasons.ALL_STUCK, [], group)
 
+    are_named = all(one.collective != UNNAMED_COLLECTIVE for one in group)
+
     def call(one: Position) -> Hashable:
-        return re.sub("send|recv", "", one.collective or ""), one.progress
+        return are_named and re.sub("send|recv", "", one.collective or ""), one.progress
 
     if len(set(map(call, group))) == 1:
         return Verdict(reasons.ALL_STUCK, [], group)
@@ -101,7 +105,10 @@ def _among_hosts(group: list[Position], stuck: list[Position]) -> Verdict:
             return _verdict(reasons.GPU, behind, group)
         return Verdict(reasons.GPU, [], standing)
     if len(in_python) == len(group):
-        in_python = _odd_ones(group, lambda one: (one.stack or "").partition("\n")[0])
+        # The others may be in a launch that cannot go on, or in a collective of compiled code.
+        blocked = [one for one in group if one.standstill and one.standstill.is_blocked]
+        odd = _odd_ones(group, lambda one: (one.stack or "").partition("\n")[0])
+        in_python = odd or (blocked if len(blocked) < len(group) else [])
     return _verdict(reasons.BLOCKED, in_python, stuck) if in_python else Verdict(reasons.ALL_STUCK, [], stuck)
 
 

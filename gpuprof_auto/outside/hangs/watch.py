@@ -9,6 +9,7 @@ from gpuprof_auto.outside.forks import ask_a_fork
 from gpuprof_auto.outside.hangs.record import Hang, keep
 from gpuprof_auto.outside.hangs.signs import Signs
 from gpuprof_auto.rundir.layout import ProcessFolder, RunDirectory
+from gpuprof_auto.rundir.tally import read_tally
 
 _LONGEST_ROUND_S = 3
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 2, 30  # between two verdicts on the same signs
@@ -17,7 +18,7 @@ _FIRST_WAIT_S, _LONGEST_WAIT_S = 2, 30  # between two verdicts on the same signs
 class HangWatch:
     def __init__(self, run: RunDirectory, announce: Callable[[str], None]) -> None:
         self._run, self._announce = run, announce
-        self._open: dict[str, Hang] = {}  # by group
+        self._open: dict[str, tuple[Hang, dict[ProcessFolder, int]]] = {}  # by group, with the steps so far
         self._ended: set[ProcessFolder] = set()
         self._suspects: dict[ProcessFolder, int] = {}  # and since when
         self._looked_s = self._next_verdict_s = time.monotonic()
@@ -31,7 +32,7 @@ class HangWatch:
 
     def run_has_ended(self) -> None:
         for group in list(self._open):
-            self._close(group, ended_the_run=True)
+            self._close(group, has_ended=True)
 
     def _look(self) -> None:
         now_ns, suspects = time.time_ns(), {}
@@ -44,16 +45,16 @@ class HangWatch:
         has_changed = suspects.keys() != self._suspects.keys() or any(
             abs(since_ns - self._suspects[folder]) > 10**9 for folder, since_ns in suspects.items()
         )
-        before, self._suspects = self._suspects, suspects
+        self._suspects = suspects
         if has_changed:
             self._wait_s = _FIRST_WAIT_S
         elif not suspects or time.monotonic() < self._next_verdict_s:
             return
         hangs = msgspec.convert(ask_a_fork(self._judge), list[Hang]) if suspects else []
         for group in self._open.keys() - {hang.group for hang in hangs}:
-            self._close(group, ended_the_run=bool(before) and before.keys() <= self._ended)
+            self._close(group)
         for hang in (hang for hang in hangs if hang.group not in self._open):
-            self._open[hang.group] = hang
+            self._open[hang.group] = hang, {folder: _steps_of(folder) for folder in suspects}
             keep(self._run, hang)
             self._announce("\n".join(hang.lines()))
         self._next_verdict_s, self._wait_s = (
@@ -68,6 +69,13 @@ class HangWatch:
         hangs = judged_hangs(Sources([self._run.path]), known=self._open.keys())
         return msgspec.to_builtins([hang for hang in hangs if hang.ended is None])
 
-    def _close(self, group: str, ended_the_run: bool) -> None:
-        if hang := self._open.pop(group, None):
-            keep(self._run, hang.until(time.time_ns(), ended_the_run))
+    def _close(self, group: str, has_ended: bool = False) -> None:
+        if found := self._open.pop(group, None):
+            hang, steps = found
+            has_gone_on = any(_steps_of(folder) > count for folder, count in steps.items())
+            has_ended = has_ended or not all(folder.is_alive() for folder in steps if folder.local_pid)
+            keep(self._run, hang.until(time.time_ns(), ended_the_run=has_ended and not has_gone_on))
+
+
+def _steps_of(folder: ProcessFolder) -> int:
+    return sum(totals.steps for totals in read_tally(folder.tally).values())

@@ -3,8 +3,10 @@
 from gpuprof_auto.outside.hangs import record as reasons
 from gpuprof_auto.outside.hangs.position import Position
 from gpuprof_auto.outside.hangs.verdict import Verdict
+from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.words import as_ranges
 
+_MOST_PLACES = 4
 _STATES = {
     reasons.STOPPED: "stopped by a signal or a debugger",
     reasons.DEAD: "dead",
@@ -65,13 +67,17 @@ def tell(verdict: Verdict, where: str, unseen: list[int]) -> tuple[str, str]:
         )
         return sentence, f"Look for Xid errors in dmesg on each host. {_FLIGHT_RECORDER}"
     if not awaited:
-        is_alike = len({where_of(one, one.stack) for one in waiting}) == 1
-        how = (
-            f"are all stuck alike, in {where}"
-            if is_alike
-            else f"are all stuck, and none is behind the others. The first is in {where}"
+        places = partition(waiting, lambda one: where_of(one, one.stack))
+        if len(places) == 1:
+            return f"{those} are all stuck alike, in {where}.", next_step
+        each = (
+            f"{name_ranks([one.rank.number for one in own])} in {where_of(own[0], own[0].stack)}"
+            for own in places[:_MOST_PLACES]
         )
-        return f"{those} {how}.", next_step
+        return (
+            f"{those} are all stuck, and none is seen to be behind: {'; '.join(each)}.",
+            "See which of these places can block by itself.",
+        )
     if reason == reasons.MISMATCH and not waiting:
         calls = ", ".join(
             f"rank {one.rank.number} in {one.collective} at step {one.progress[0]}" for one in awaited

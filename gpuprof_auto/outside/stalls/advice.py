@@ -7,7 +7,7 @@ AFTER_STALLS = {
     "prefill": "Use smaller prefill chunks, mix them with decode, or serve prefill from other GPUs.",
     "stopped": "Find out what stopped it: a signal, a debugger, or the freezing of its container.",
     "cache_full": "Give the KV cache more memory, or admit fewer or shorter requests.",
-    "waiting": "Give the runs of all nodes together, to see which rank began it.",
+    "waiting": "See which rank began it: gpuprof ranks RUN, with one folder for each node.",
     "unknown": "If it recurs, capture the steps after it: gpuprof capture RUN any:3:slower=2x",
     "hang": "See which rank the others wait for: gpuprof status RUN",
 }

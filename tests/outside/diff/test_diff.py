@@ -120,6 +120,19 @@ def test_requests_fail_the_gate_only_at_like_work_and_load(change, verdict, word
     assert found.verdict == verdict and words in " ".join(found.reasons)
 
 
+@pytest.mark.parametrize(
+    ("stalls", "verdict"), [(slice(None, None, 5), "failed"), (slice(200, 201), "passed")]
+)
+def test_frequent_stalls_fail_the_gate_though_the_median_stays(stalls, verdict, tmp_path):
+    forward = jittered(50, 400)
+    old = Log(forward).write(tmp_path / "old")
+    forward[stalls] = 250
+    assert (
+        judge(compare(Sources([old]), Sources([Log(forward).write(tmp_path / "new")])), 0.03).verdict
+        == verdict
+    )
+
+
 def test_loads_that_do_not_overlap(tmp_path):
     old, new = write_run(tmp_path / "old", 1, (1, 5)), write_run(tmp_path / "new", 2, (32, 33))
     reason = old.gpuprof("diff", new.directory, expect=3).stdout

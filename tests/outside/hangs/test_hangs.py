@@ -17,6 +17,8 @@ HANGS = [
     Case("dead"),
     Case("collective_mismatch", culprit=0),
     Case("all_stuck"),
+    Case("blocked", call="async"),
+    Case("blocked", call="functional"),
     Case("blocked", loop=OVERLAP),
     Case("gpu", place="late", loop=SYNC_IN_STEP),
     Case(
