@@ -89,8 +89,8 @@ class _Builder:
             self._add_trace(traced)
         stages, work = describe_stages(leaders), describe_work(traces)
         limits = (limiter := Limits(given, sources.models, sources.members)).of_stages(leaders, traces)
-        blamed = self._finder.blamed()
-        served = self._series.served = Served(sources, logs, blamed)
+        blamed = self._finder.blamed
+        served = self._series.served = Served(sources, logs, self._finder)
         requests = describe_requests(served, sources, _MOST_REQUESTS) if len(served) else None
         hangs = hangs_of(sources)
         stalled, conditions = as_felt(blamed, self._step_counts)

@@ -48,16 +48,27 @@ def explain(served: Served, rows: Column, part: int, until_ns: Column, names_oth
         often = f" {times} times" if len(rows) == 1 and times > 1 else ""
         return Why(None, f"preempted{often}, waiting for room and computing its context again", _MORE_CACHE)
     if part == parts.PREFILL:
-        tokens = int(np.median(lives.prompt_tokens - lives.cached_tokens.clip(min=0)))
-        prompt = f"{counted(tokens, 'token')} of prompt" if tokens > 0 else "the prompt"
-        return Why(
-            None, f"in the prefill of {prompt}", "Shorten the prompts, or have them share a cached prefix."
-        )
+        return _in_prefill(served, rows)
     load = replica.load_at(int(lives.first_token_ns[0] + lives.left_ns[0] >> 1))
     if load is None or not 1 < load["running"] < UNKNOWN_COUNT:
         return Why(None, "in decode", "See what a decode step is made of: gpuprof capture RUN decode:5")
     advice = "For faster tokens, run fewer requests at once or add a replica."
     return Why(None, f"in decode, among {load['running']:,} running requests", advice)
+
+
+def _in_prefill(served: Served, rows: Column) -> Why:
+    lives = served.lives[rows]
+    tokens = int(np.median(lives.prompt_tokens - lives.cached_tokens.clip(min=0)))
+    prompt = counted(tokens, "token") if tokens > 0 else "the prompt"
+    excess_ns = served.excess_ns[rows][served.cause[rows] == parts.PREFILL].sum()
+    if 2 * excess_ns <= served.parts_ns[parts.PREFILL, rows].sum():
+        return Why(
+            None, f"in the prefill of {prompt}", "Shorten the prompts, or have them share a cached prefix."
+        )
+    if served.began_ns[rows].min() == served.began_ns[served.lives.scheduler == lives.scheduler[0]].min():
+        return Why(None, "in the server's first prefill", "Warm the server up before it takes traffic.")
+    advice = "If that recurs, see what such a step is made of: gpuprof capture RUN prefill:3"
+    return Why(None, f"in a prefill of {prompt} that was slow for its size", advice)
 
 
 def _queued(served: Served, rows: Column, replica: Replica, names_others: bool) -> Why:
@@ -133,7 +144,7 @@ def _in_front_end(served: Served, rows: Column) -> Why:
     if lives.front_end[0] != NOT_FOUND:
         log = served.logs[lives.front_end[0]]
         least_ns = served.parts_ns[parts.FRONT_END, rows].sum() / 2
-        if pause := main_pause(pauses_of(log, served.clocks.of(log)), start_ns, end_ns, least_ns):
+        if pause := main_pause(pauses_of(log.pauses, served.clocks.of(log)), start_ns, end_ns, least_ns):
             return Why(
                 pause.cause, f"in the front end, which paused ({pause.detail})", AFTER_STALLS.get(pause.cause)
             )

@@ -32,13 +32,15 @@ class Replica:
         logged: Logged | None,
         stalls: Sequence[Stalled],
         steps_zero_ns: int,
+        pauses_of_ranks: dict[Reason, Cover],
         now_ns: int,
     ) -> None:
         self.member = logged.member if logged else None
         self._zero_ns = steps_zero_ns
         self.loads = scheduler.loads if scheduler else None
         self._loads_ns = scheduler.loads["start_ns"] + zero_ns if scheduler else _NONE
-        self.pauses = pauses_of(scheduler, zero_ns) if scheduler else {}
+        self.pauses = pauses_of(scheduler.pauses, zero_ns) if scheduler else {}
+        self._pauses_of_ranks = pauses_of_ranks
         self.steps = steps = logged.steps if logged else _no_steps()
         done_ns = steps.done_ns + steps_zero_ns
         busy = done_ns - steps.cycle_ns, done_ns
@@ -112,22 +114,24 @@ class Replica:
         return None if self.loads is None or place < 0 else np.asarray(self.loads[place])
 
     def main_stall(self, start_ns: Column, end_ns: Column) -> Reason | None:
-        """In some stretches of time. Ranks cannot see a pause of a scheduler in another process."""
+        """In some stretches of time. A rank cannot see the pause of another process that it waits for."""
         lost_ns = {
             reason: int(cover.within(start_ns, end_ns).sum()) for reason, cover in self._stalls.items()
         }
         if not any(lost_ns.values()):
             return None
         main = max(lost_ns, key=lost_ns.__getitem__)
-        pause = main_pause(self.pauses, start_ns, end_ns, lost_ns[main] / 2)
+        pause = main_pause(self.pauses | self._pauses_of_ranks, start_ns, end_ns, lost_ns[main] / 2)
         return pause if pause and main.cause in ("unknown", "waiting") else main
 
     def _stalls_by_reason(self, stalls: Sequence[Stalled], busy: Cover) -> dict[Reason, Cover]:
         found: defaultdict[Reason, list[Intervals]] = defaultdict(list)
+        prompts = self.steps[np.isin(self.steps.stage, (PREFILL, MIXED))]
+        long_steps = prompts.number[prompts.tokens > np.median(prompts.tokens)] if len(prompts) else _NONE
         for stalled in (one for one in stalls if one.reason.cause not in ("prefill", "cache_full")):
             rows = stalled.rows
-            # A prompt longer than all the others takes longer than they suggest.
-            is_doubtful = np.isin(rows["stage"], (PREFILL, MIXED)) & ~rows["between_steps"]
+            # A long prompt takes longer than the short ones suggest.
+            is_doubtful = np.isin(rows["step"], long_steps) & ~rows["between_steps"]
             is_kept = ~is_doubtful if stalled.reason.cause == "unknown" else np.ones(len(rows), bool)
             start_ns, end_ns = self._placed(stalled)
             found[Reason(stalled.reason.cause, stalled.detail)].append((start_ns[is_kept], end_ns[is_kept]))
@@ -145,10 +149,10 @@ class Replica:
         return start_ns, start_ns + rows["lost_ns"]
 
 
-def pauses_of(log: RequestLog, zero_ns: int) -> dict[Reason, Cover]:
+def pauses_of(pauses: dict[str, Cover], zero_ns: int) -> dict[Reason, Cover]:
     """Those that stop the whole process."""
     found: defaultdict[Reason, list[Intervals]] = defaultdict(list)
-    for name, cover in log.pauses.items():
+    for name, cover in pauses.items():
         if (reason := PAUSES.get(name)) and reason.cause not in ("cache_full", "cpu_starved"):
             found[reason].append((cover.start_ns + zero_ns, cover.end_ns + zero_ns))
     return {reason: _union(intervals) for reason, intervals in found.items()}

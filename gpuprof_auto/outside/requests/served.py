@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Logged
+from gpuprof_auto.outside.evidence.intervals import Cover
 from gpuprof_auto.outside.evidence.members import Leaders
 from gpuprof_auto.outside.evidence.request_log import RequestLog
 from gpuprof_auto.outside.evidence.sources import Sources
@@ -23,9 +24,9 @@ from gpuprof_auto.outside.requests.lives import (
     keys_of,
 )
 from gpuprof_auto.outside.requests.parts import PARTS, Split
-from gpuprof_auto.outside.requests.replica import Replica
+from gpuprof_auto.outside.requests.replica import Replica, pauses_of
 from gpuprof_auto.outside.stalls.blame import StallFinder
-from gpuprof_auto.outside.stalls.detect import Stalled
+from gpuprof_auto.outside.stalls.detect import Reason
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column, groups
 from gpuprof_auto.rundir.records import ProcessStarted
 from gpuprof_auto.rundir.requests import shown_id
@@ -39,9 +40,9 @@ class Served:
     """Times are Unix nanoseconds. The columns go with `lives`."""
 
     def __init__(
-        self, sources: Sources, leaders: Iterable[Logged] = (), stalls: Sequence[Stalled] = ()
+        self, sources: Sources, leaders: Iterable[Logged] = (), finder: StallFinder | None = None
     ) -> None:
-        self.logs, self._sources, self._stalls = sources.request_logs(), sources, stalls
+        self.logs, self._sources, self._finder = sources.request_logs(), sources, finder or StallFinder()
         self._leaders = {logged.member.replica: logged for logged in leaders}
         self.clocks = Clocks(self.logs)
         done_ns = [self._zero_of(logged) + int(logged.steps.done_ns[-1]) for logged in self._leaders.values()]
@@ -120,10 +121,19 @@ class Served:
             scheduler,
             self.clocks.of(scheduler) if scheduler else 0,
             logged,
-            [stalled for stalled in self._stalls if logged and stalled.member == logged.member],
+            [stalled for stalled in self._finder.blamed if logged and stalled.member == logged.member],
             self._zero_of(logged) if logged else 0,
+            self._pauses_of_peers(logged) if logged else {},
             self.now_ns,
         )
+
+    def _pauses_of_peers(self, logged: Logged) -> dict[Reason, Cover]:
+        found = {}
+        for member, (zero_ns, pauses) in self._finder.pauses.items():
+            if member.replica == logged.member.replica and zero_ns is not None:
+                for reason, cover in pauses_of(pauses, self.clocks.of_host(member.host, zero_ns)).items():
+                    found[Reason(reason.cause, f"{reason.detail} on {member.name}")] = cover
+        return found
 
     def _zero_of(self, logged: Logged) -> int:
         return self.clocks.of_host(logged.member.host, logged.zero_unix_ns or 0)
@@ -148,7 +158,7 @@ def read_served(sources: Sources) -> Served:
         finder.add(logged)
         if leaders.includes(logged.member):
             of_leaders.append(logged)
-    return Served(sources, of_leaders, finder.blamed())
+    return Served(sources, of_leaders, finder)
 
 
 class Clocks:

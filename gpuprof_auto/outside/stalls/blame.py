@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Logged
+from gpuprof_auto.outside.evidence.intervals import Cover
 from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.spans import IN_STEP, ON_DEVICE
@@ -23,14 +25,18 @@ class StallFinder:
     def __init__(self) -> None:
         self.roles = Roles.of({})
         self.prefills: dict[Member, Column] = {}  # the numbers of the steps that held one
+        self.pauses: dict[Member, tuple[int | None, dict[str, Cover]]] = {}  # with the zero of their clock
         self._stalls: list[Stalled] = []
 
     def add(self, logged: Logged, is_judged: bool = True) -> None:
         self.roles |= logged.roles
+        self.pauses[logged.member] = logged.zero_unix_ns, logged.pauses
         self.prefills[logged.member] = logged.steps.number[np.isin(logged.steps.stage, (PREFILL, MIXED))]
         self._stalls += detect_stalls(logged) if is_judged else []
 
+    @cached_property
     def blamed(self) -> list[Stalled]:
+        """Ask once all ranks have been added."""
         return list(_blame_culprits(self._stalls, self.roles, self.prefills))
 
 

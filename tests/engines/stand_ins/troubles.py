@@ -11,9 +11,12 @@ _heap = []
 
 
 def _takes(name):
-    if is_there := Path(name).exists():
+    """Only one rank does."""
+    try:
         Path(name).unlink()
-    return is_there
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def before_forward(runner, batch, *args, **kwargs):
@@ -22,7 +25,7 @@ def before_forward(runner, batch, *args, **kwargs):
     time.sleep(0.001 * tokens * (tokens > 16))
     if not _heap:
         _heap.extend([n] for n in range(2_000_000))
-    if tokens <= 4 and _takes("collect"):
+    if 0 < tokens <= 4 and _takes("collect"):
         gc.unfreeze()  # engines freeze what they have at start-up
         gc.collect()
 

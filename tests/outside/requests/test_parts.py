@@ -161,6 +161,16 @@ def test_a_stall_keeps_its_own_cause(server, ask, is_idle):
     assert "gc.freeze()" in it.next_step
 
 
+def test_a_short_prompt_whose_prefill_stalls_is_not_called_long(server, ask):
+    server.arrive("it", 100)
+    server.event("it", "scheduled")
+    server.step("prefill", 720, 1, 100)
+    server.sync()
+    server.event("it", "first_token")
+    server.finish("it", 1)
+    assert (parts(ask()), ask().cause) == ({"prefill": 20, "stalled": 700}, "stalled")
+
+
 def test_a_slow_front_end_counts_on_both_ways(server, ask):
     server.event("it", "arrived")
     server.wait(100)
