@@ -12,7 +12,7 @@ def checks(project, *options, expect, **variables):
 def test_a_sound_set_up_passes_and_leaves_nothing(project):
     stdout = project.run("gpuprof", "doctor", "--capture", "decode:5").stdout
     for line in (
-        "ok      transformers: 5.27.1; 9 of 9 probes",
+        "ok      transformers: 5.27.1; 13 of 13 probes",
         "absent  vllm: not installed",
         "ok      CPU: torch 2.",
     ):
