@@ -168,7 +168,8 @@ def test_a_short_prompt_whose_prefill_stalls_is_not_called_long(server, ask):
     server.sync()
     server.event("it", "first_token")
     server.finish("it", 1)
-    assert (parts(ask()), ask().cause) == ({"prefill": 20, "stalled": 700}, "stalled")
+    assert parts(ask()) == pytest.approx({"prefill": 20, "stalled": 700}, abs=2)  # its usual time is a fit
+    assert ask().cause == "stalled"
 
 
 def test_a_slow_front_end_counts_on_both_ways(server, ask):
