@@ -2,9 +2,11 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from gpuprof_auto.inside import torch_api
+from gpuprof_auto.rundir.records import DeviceFound
 
 
 def kind() -> str | None:
@@ -36,6 +38,16 @@ def index() -> int:
 
 def name() -> str | None:
     return str(device.get_device_name(index())) if (device := module()) else None
+
+
+def identity() -> DeviceFound | None:
+    """For the launcher, to which an index means nothing."""
+    if kind() != "cuda":
+        return None
+    with suppress(AssertionError, AttributeError, RuntimeError):
+        uuid = torch_api.torch.cuda.get_device_properties(index()).uuid
+        return DeviceFound(str(uuid), is_amd=bool(torch_api.torch.version.hip))
+    return None
 
 
 def _cuda_devices() -> Iterator[int]:

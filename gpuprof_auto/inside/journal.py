@@ -6,8 +6,10 @@ import platform
 import select
 import socket
 import sys
+import time
 import zlib
 from contextlib import suppress
+from pathlib import Path
 
 from gpuprof_auto.inside import core, threads
 from gpuprof_auto.inside.mapping import FileLock
@@ -35,6 +37,7 @@ class Journal:
         self._is_admitted: bool | None = None
         self._is_engine_worker = False
         self._unwritten: list[Record] = []
+        self._minor: list[Record] = []
         self.lock = threads.RLock()  # the step log's too: a garbage collection could take two in any order
 
     def is_kept(self) -> bool:
@@ -70,7 +73,10 @@ class Journal:
                 with suppress(OSError):  # some file systems have no locks
                     FileLock(self._folder.life_lock).acquire()
                 host, python = socket.gethostname(), platform.python_version()
-                self.append(ProcessStarted(host, os.getpid(), python, core.why_not_native, os.getppid()))
+                pid, why = os.getpid(), core.why_not_native
+                self.append(ProcessStarted(host, pid, python, why, os.getppid(), process_start_ns()))
+                while self._minor:
+                    self.append(self._minor.pop(0))
                 self.count_disk(_FOLDER_BYTES)
             return self._folder
 
@@ -86,6 +92,13 @@ class Journal:
             self._append_soon(record)
         except OSError as error:
             self.warn("cannot-write", f"cannot write to the run directory: {error.strerror}")
+
+    def note_beside_others(self, record: Record) -> None:
+        """It is not worth a folder, and waits for one."""
+        if self._folder is None:
+            self._minor.append(record)
+        else:
+            self.note(record)
 
     def warn(self, name: str, message: str, shown_only: str = "") -> None:
         """`name` is stable, and listed in docs/warnings.md. `shown_only` stays out of the run directory."""
@@ -140,6 +153,15 @@ class Journal:
         except OSError as error:
             return not isinstance(error, FileExistsError)
         return True
+
+
+def process_start_ns() -> int:
+    """Unix time. Now, where the kernel does not tell."""
+    with suppress(OSError):
+        if ticks := int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19]):
+            age_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - ticks * 10**9 // os.sysconf("SC_CLK_TCK")
+            return time.time_ns() - max(age_ns, 0)
+    return time.time_ns()
 
 
 def _stderr_file() -> tuple[int, int] | None:

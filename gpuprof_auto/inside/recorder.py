@@ -22,6 +22,7 @@ from gpuprof_auto.inside.log.engine_settings import describe_settings
 from gpuprof_auto.inside.log.model import describe_model
 from gpuprof_auto.inside.log.requests import Requests
 from gpuprof_auto.inside.log.results import Results
+from gpuprof_auto.inside.log.startup import StartUp
 from gpuprof_auto.inside.log.step_log import StepLog
 from gpuprof_auto.inside.log.tally import Tally
 from gpuprof_auto.inside.log.waits import READ_EVERY_NS, RunQueue
@@ -51,6 +52,7 @@ class Recorder:
     def __init__(self, settings: Settings, journal: Journal) -> None:
         self.settings, self.journal = settings, journal
         self.layers = LayerSpans(settings, journal)
+        self.startup = StartUp(journal)
         self.checks: dict[str, Callable[[], None]] = {}  # that the watcher makes now and then
         self.has_graph_probes = False  # an engine's, which know the model's full graphs from any others
         # The latest step of each thread, task or greenlet.
@@ -258,6 +260,7 @@ class Recorder:
             self.settings = replace(self.settings, windows=())
         self._let_go()
         self.journal.restart_in_child()
+        self.startup.restart_in_child()
         self._start_process()
         if was_recording:
             self.capturer.disown()  # nor may a live request start one
@@ -354,6 +357,8 @@ class Recorder:
         elif self.log.exists and (device := accelerator.module()) is not None:
             self._device, self.progress.are_ends_heard = DeviceTimer(device), True
             core.set_condition(HAS_DEVICE, True)
+            if found := Fuse(self.journal, "naming the GPU").call(accelerator.identity):
+                self.journal.note(found)
         self._has_stages = self._has_stages or step.stage != "other" or step.batch_size == 0
         if step.number == _STEPS_BEFORE_ADVICE and not self._has_stages:
             hopeless = [str(w) for w in self.capturer.trigger.open_windows if w.stage not in ("any", "other")]
@@ -367,6 +372,7 @@ class Recorder:
         if (ready := replace(ready, step_source=source.name, stages_inferred=is_inferred)) != self._ready:
             self._ready = ready
             self.journal.note(ready)
+        self.startup.first_step_begins()
         self._has_met_a_step = True
 
     def _become_worker(self, rank: Rank, step_source: str) -> WorkerReady:

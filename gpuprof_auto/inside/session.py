@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -16,6 +17,7 @@ from gpuprof_auto.inside.core.names import names
 from gpuprof_auto.inside.guard import Fuse
 from gpuprof_auto.inside.journal import Journal, say
 from gpuprof_auto.inside.log import pauses, waits
+from gpuprof_auto.inside.probes import ray_actors
 from gpuprof_auto.inside.probes.attach import AttachedTable
 from gpuprof_auto.inside.probes.main_script import MainScriptWatcher
 from gpuprof_auto.inside.probes.plug_ins import plug_in_tables
@@ -67,6 +69,9 @@ class Session:
             watcher = MainScriptWatcher(self._own_tables, self.journal)
             self._undo.callback(watcher.stop)
             watcher.start()
+        if self._recorder.settings.directory is not None:
+            self._follow_into_ray({package for table in engines for package in table.packages})
+            self._time_start_up()
 
     def close(self) -> None:
         self._is_closed = True
@@ -84,6 +89,24 @@ class Session:
         # A module that we kept alive would have its globals set to None before its objects' finalizers ran.
         for table in self._own_tables:
             table.detach()
+
+    def _follow_into_ray(self, packages: set[str]) -> None:
+        feature, settings = "passing the settings to Ray", self._recorder.settings
+
+        def patch(module: Any) -> None:
+            fuse = Fuse(self.journal, feature)
+            self._undo.callback(ray_actors.pass_settings_to_actors(module, settings, packages, fuse).undo)
+
+        self._when_imported(ray_actors.MODULE, patch, feature)
+
+    def _time_start_up(self) -> None:
+        def stop() -> None:  # a new list, since another thread may be going through this one
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not startup]
+
+        startup = self._recorder.startup
+        startup.gpuprof_has_started()
+        sys.meta_path.insert(0, startup)
+        self._undo.callback(stop)
 
     def _wanted_of(self, table: ProbeTable) -> ProbeTable:
         if self._recorder.settings.requests:
@@ -115,7 +138,7 @@ class Session:
             "--layers under torch.compile",
         )
         if core.holds(LOGGING):
-            pauses.watch_compilers(self.journal, self._undo)
+            pauses.watch_compilers(self.journal, recorder.startup.compiling(), self._undo)
             self._when_torch_is_imported(lambda torch: waits.watch_collectives(torch, self._undo))
             self._when_torch_is_imported(self._watch_graphs)
         if self.journal.run is not None:

@@ -27,6 +27,13 @@ def check_output(output: Path, inputs: Iterable[Path]) -> None:
         raise InputError(f"cannot write in {output.parent}: choose an output elsewhere")
 
 
+def check_metrics_file(path: Path) -> None:
+    """It is replaced, so it must not be something else."""
+    check_output(path, [])
+    if path.exists() and (content := read_file(path)) and not content.startswith(b"# HELP gpuprof_"):
+        raise InputError(f"{path} holds something other than our metrics: give another name")
+
+
 def create_private(path: Path) -> None:
     """A new, empty file of a run. By its mode, since a folder's default access list overrides the umask."""
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, _PRIVATE_MODE)
@@ -76,7 +83,7 @@ def locked(path: Path) -> Iterator[None]:
 def lock_for_life(path: Path) -> None:
     """A record lock: no fork inherits it, and it ends however this process does."""
     with suppress(OSError):
-        create_private(path)
+        open_private(path).close()
         fcntl.lockf(os.open(path, os.O_WRONLY), fcntl.LOCK_EX)
 
 

@@ -2,12 +2,17 @@
 
 import json
 import os
+import signal
+import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+_CLEAN_UP_S = 0.2
 
-def start_in_a_fork(work: Callable[[], None]) -> int:
+
+def start_in_a_fork(work: Callable[[], object]) -> int:
     """Returns the pid of the fork, which exits with 0 unless the work raises."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # the launcher's other threads hold no lock
@@ -21,7 +26,7 @@ def start_in_a_fork(work: Callable[[], None]) -> int:
 
 
 def ask_a_fork(work: Callable[[], object]) -> Any:
-    """So the launcher stays small. The answer comes as JSON; the thread that waits for signals reaps it."""
+    """So the launcher stays small. The answer comes as JSON."""
     read_end, write_end = os.pipe()
     with os.fdopen(read_end) as reader, os.fdopen(write_end, "w") as writer:
 
@@ -29,6 +34,41 @@ def ask_a_fork(work: Callable[[], object]) -> Any:
             reader.close()
             print(json.dumps(work()), file=writer, flush=True)
 
-        start_in_a_fork(answer)
+        pid = start_in_a_fork(answer)
         writer.close()
-        return json.loads(reader.readline())  # another thread's fork may keep the pipe open
+        line = reader.readline()  # another thread's fork may keep the pipe open
+    with suppress(ChildProcessError):  # the launcher's main thread reaps any child
+        os.waitpid(pid, 0)
+    return json.loads(line)
+
+
+class TimedFork:
+    """Work that may be given up."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        def work_until_interrupted() -> None:
+            signal.signal(signal.SIGRTMIN, signal.default_int_handler)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGRTMIN})
+            work()
+
+        self._pid = start_in_a_fork(work_until_interrupted)
+        self._status: int | None = None
+
+    def has_ended_by(self, deadline_s: float) -> bool:
+        """False if it failed, too."""
+        while self._status is None:
+            pid, status = os.waitpid(self._pid, os.WNOHANG)
+            if pid:
+                self._status = status
+            elif time.monotonic() >= deadline_s:
+                break
+            else:
+                time.sleep(0.01)
+        return self._status == 0
+
+    def stop(self) -> None:
+        """It gets a moment to remove its unfinished files."""
+        for number in (signal.SIGRTMIN, signal.SIGKILL):
+            if self._status is None:
+                os.kill(self._pid, number)
+                self.has_ended_by(time.monotonic() + _CLEAN_UP_S)

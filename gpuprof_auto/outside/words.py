@@ -30,6 +30,10 @@ def as_time(unix_ns: int) -> str:
     return datetime.fromtimestamp(unix_ns / 1e9).astimezone().isoformat(timespec="milliseconds")
 
 
+def moment(unix_ns: int) -> datetime:
+    return datetime.fromisoformat(as_time(unix_ns))
+
+
 def in_time(duration_ns: float) -> str:
     seconds = duration_ns / 1e9
     return f"{seconds:,.{0 if seconds >= 100 else 1}f} s" if seconds >= 1 else in_ms(duration_ns)

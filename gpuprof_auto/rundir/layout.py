@@ -12,7 +12,7 @@ from pathlib import Path
 
 FORMAT_VERSION = 2
 GRAPH_CAPTURE_FOLDERS = ("graph_capture_profile", "capture_traces")  # SGLang's, which is ours too; vLLM's
-_STEP_LOG = "steps.ring"
+_STEP_LOG, _HISTORY = "steps.ring", "history"
 _PROCESS_FOLDER = re.compile(r"[0-9a-f]+-.*-[0-9]{1,9}")
 _DATED_RUN = re.compile(r"([0-9]{8}-[0-9]{6})(?:-([0-9]{1,9}))?")
 _EXIT_MARKER = re.compile(r"exited\.(-?[0-9]{1,3})")
@@ -119,6 +119,27 @@ class RunDirectory:
         return self.path / GRAPH_CAPTURE_FOLDERS[0]
 
     @property
+    def history(self) -> Path:
+        return self.path / _HISTORY
+
+    @property
+    def history_state(self) -> Path:
+        return self.history / "state.json"
+
+    @property
+    def history_lock(self) -> Path:
+        return self.history / "lock"
+
+    @property
+    def deleted(self) -> Path:
+        """The names of the files that gave way to newer ones."""
+        return self.processes / "deleted.txt"
+
+    @property
+    def monitor_warnings(self) -> Path:
+        return self.processes / "warnings.jsonl"
+
+    @property
     def control(self) -> Path:
         return self.processes / "control.jsonl"
 
@@ -217,16 +238,23 @@ class RunDirectory:
 
     def newer_runs(self) -> list["RunDirectory"]:
         """Those that were given this folder when it already held a run, oldest first."""
-        if not self.exists():
-            return []
+        return self._dated_runs() if self.exists() else []
+
+    def with_its_restarts(self) -> list["RunDirectory"]:
+        """The runs that were given the same folder, or took the same default one. Oldest first."""
+        first = RunDirectory(self.path.parent) if _DATED_RUN.fullmatch(self.path.name) else self
+        return ([first] if first.exists() else []) + first._dated_runs()
+
+    def _dated_runs(self) -> list["RunDirectory"]:
         dated = filter(None, (_DATED_RUN.fullmatch(path.name) for path in _entries(self.path)))
         in_order = sorted(dated, key=lambda name: (name[1], int(name[2] or 1)))
         return [run for name in in_order if (run := RunDirectory(self.path / name[0])).exists()]
 
     def size_bytes(self) -> int:
-        """Without the step logs, whose size is fixed."""
+        """Without the step logs and the history, whose sizes are fixed."""
         total = 0
-        for folder, _, names in os.walk(self.path):
+        for folder, inner, names in os.walk(self.path):
+            inner[:] = set(inner) - {_HISTORY}
             for name in set(names) - {_STEP_LOG}:
                 try:
                     total += Path(folder, name).lstat().st_size
@@ -236,10 +264,10 @@ class RunDirectory:
 
 
 def run_holding(file: Path) -> RunDirectory | None:
-    """The run whose own folder, or whose processes/, the file lies in."""
+    """The run whose own folder, processes/ or history/ the file lies in."""
     file = file.absolute()
     for depth, run in enumerate(map(RunDirectory, file.parents[:3])):
-        if run.exists() and (depth == 0 or run.processes in file.parents):
+        if run.exists() and (depth == 0 or {run.processes, run.history} & set(file.parents)):
             return run
     return None
 

@@ -24,6 +24,29 @@ class ProcessStarted:
     python: str
     why_not_native: str | None = None
     parent_pid: int | None = None
+    unix_time_ns: int | None = None
+
+
+@dataclass(frozen=True)
+class TimeSpent:
+    """Before the first step."""
+
+    what: str
+    unix_time_ns: int
+    duration_ns: int
+    packages_ns: dict[str, int] = field(default_factory=dict)  # without the other packages that each imports
+    importing: str | None = None  # the package whose import goes on
+
+
+@dataclass(frozen=True)
+class FirstStep:
+    unix_time_ns: int
+
+
+@dataclass(frozen=True)
+class DeviceFound:
+    uuid: str  # as torch spells it
+    is_amd: bool
 
 
 @dataclass(frozen=True)
@@ -125,6 +148,7 @@ class CaptureStarted:
     prefix: str | None
     stage: str
     steps_wanted: int
+    unix_time_ns: int | None = None
 
 
 @dataclass(frozen=True)
@@ -175,6 +199,9 @@ class PreflightMeasured:
 
 Record = (
     ProcessStarted
+    | TimeSpent
+    | FirstStep
+    | DeviceFound
     | EngineFound
     | EngineSettings
     | ProbeAttached

@@ -52,6 +52,8 @@ class Settings:
     preflight: bool = False
     preflight_threshold: float = 0.9
     max_disk_bytes: int = 10**10
+    keep_disk_bytes: int | None = None
+    metrics_file: Path | None = None
     nsys: bool = False  # asked for, or found to be so already
     memory_saver: bool = False
     disable: bool = False
@@ -96,6 +98,12 @@ def _parse_nvtx(text: str) -> frozenset[str]:
 def _parse_log_size(text: str) -> int:
     if not 10**6 <= (size := values.parse_size(text)) <= 4 << 30:
         raise InputError("expected a size from 1MB to 4GiB")
+    return size
+
+
+def _parse_kept_size(text: str) -> int:
+    if (size := values.parse_size(text)) < 1000 or text.strip().isdecimal():
+        raise InputError("expected a size with its unit, such as 10GB")  # a slip here would delete runs
     return size
 
 
@@ -148,6 +156,10 @@ OPTIONS = (
            "SHARE", "A rank under this share of the fastest's speed is slow. Default: 0.9."),
     Option("max_disk_bytes", "GPUPROF_MAX_DISK", values.parse_size, ("--max-disk",), "SIZE",
            "Start no capture once the run directory is this large. Default: 10GB."),
+    Option("keep_disk_bytes", "GPUPROF_KEEP_DISK", _parse_kept_size, ("--keep-disk",), "SIZE",
+           "Delete the oldest runs and captures, to stay under this size."),
+    Option("metrics_file", "GPUPROF_METRICS_FILE", _parse_path, ("--metrics-file",), "FILE",
+           "Keep Prometheus metrics in this file, for node_exporter's textfile collector."),
     Option("nsys", "GPUPROF_NSYS", values.parse_bool, ("--nsys",), help="Launch under Nsight Systems."),
     Option("memory_saver", "GPUPROF_MEMORY_SAVER", values.parse_bool, ("--memory-saver",),
            help="Preload torch-memory-saver."),
@@ -172,6 +184,7 @@ _LIVE_FIELDS = (
     "layers",
     "force",
 )
+WATCH_OPTIONS = tuple(option for option in OPTIONS if option.field in ("keep_disk_bytes", "metrics_file"))
 LIVE_OPTIONS = tuple(option for option in OPTIONS if option.field in _LIVE_FIELDS)
 
 _SGLANG_NVTX_GATES = {
@@ -197,6 +210,8 @@ def load_settings(environ: Mapping[str, str]) -> Settings:
         chosen.setdefault("nvtx", frozenset(NVTX_GROUPS) - {"layers"})
     if "layers" in values.split_list(environ.get("GPUPROF_NVTX", "").lower()):
         chosen.setdefault("layers", DEFAULT_LAYERS)
+    if "keep_disk_bytes" in chosen:
+        chosen.setdefault("max_disk_bytes", max(Settings.max_disk_bytes, 2 * chosen["keep_disk_bytes"]))
     if "nvtx" not in chosen:
         chosen["nvtx"] = frozenset(
             group for group, gate in _SGLANG_NVTX_GATES.items() if _is_on(gate, environ)

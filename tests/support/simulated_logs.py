@@ -34,16 +34,16 @@ class Log:
     spans: list = field(default_factory=list)  # a name, a step number, and the ms before that step's start
     schedule_name: str = SCHEDULE
 
-    def write(self, run, rank=None, host="node0", boot_ns=10**12):
+    def write(self, run, rank=None, host="node0", boot_ns=10**12, start_ns=CHRISTMAS_NS):
         rank = rank or Rank(0, 1, tp=0)
         folder = run / "processes" / f"{os.urandom(4).hex()}-{host}-{1000 + rank.number}"
         folder.mkdir(parents=True)
         records = ProcessStarted(host, 1000 + rank.number, "3"), WorkerReady(rank, "sglang", False, None)
         (folder / "journal.jsonl").write_bytes(b"".join(map(encode, records)))
-        trim(folder / "steps.ring", self._step_log(boot_ns))
+        trim(folder / "steps.ring", self._step_log(boot_ns, start_ns))
         return run
 
-    def _step_log(self, boot_ns):
+    def _step_log(self, boot_ns, zero_ns):
         forward, schedule, wait = map(_ns, np.broadcast_arrays(self.forward, self.schedule, self.wait))
         end = boot_ns + np.cumsum(schedule + forward + wait + 4000)
         start = end - wait - forward - 2000
@@ -77,7 +77,7 @@ class Log:
         spans += [(name, start[step - 1] - _ns(ms), start[step - 1] - 2000) for name, step, ms in self.spans]
         pauses = [(name, end[step - 1] - _ns(ms), end[step - 1]) for name, step, ms in self.pauses]
         by_kind = {"steps": steps, "spans": records(spans), "pauses": records(pauses)}
-        return StepLog(Header(CHRISTMAS_NS - boot_ns, 0, 1, []), names, {}, by_kind)
+        return StepLog(Header(zero_ns - boot_ns, 0, 1, []), names, {}, by_kind)
 
 
 def _ns(ms):

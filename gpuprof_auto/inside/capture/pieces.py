@@ -129,5 +129,11 @@ class PieceWriter:
         capture_id = f"{settings.profile_id}" + (f"_{capture.ordinal}" if capture.ordinal > 1 else "")
         window = capture.window
         return CaptureStarted(
-            capture.key, capture.window_index, capture_id, settings.prefix, window.stage, window.steps
+            capture.key,
+            capture.window_index,
+            capture_id,
+            settings.prefix,
+            window.stage,
+            window.steps,
+            time.time_ns(),
         )

@@ -25,9 +25,9 @@ def logged(name: str, journal: Journal) -> core.Entered:
     return core.enter((_pause(name, journal),), 0)
 
 
-def watch_compilers(journal: Journal, undo: ExitStack) -> None:
+def watch_compilers(journal: Journal, at_start_up: Scope, undo: ExitStack) -> None:
     def patch(name: str, module: Any) -> None:
-        undo.callback(add_scopes(module, _COMPILERS[name].attribute, _pause(name, journal)).undo)
+        undo.callback(add_scopes(module, _COMPILERS[name].attribute, _pause(name, journal), at_start_up).undo)
 
     for name, at in _COMPILERS.items():
         torch_api.when_imported(at.module, partial(patch, name), Fuse(journal, f"logging {name}"))

@@ -101,8 +101,8 @@ def show(parts: Iterable[str | Table], most_rows: int = 1024) -> None:
     click.echo(printable(as_text(parts, most_rows)))
 
 
-def print_json(result: object) -> None:
-    click.echo(json.dumps(msgspec.to_builtins(result), indent=2))
+def print_json(result: object, **more: object) -> None:
+    click.echo(json.dumps(msgspec.to_builtins(result) | msgspec.to_builtins(more), indent=2))
 
 
 def options_for(options: Sequence[Option]) -> Callable[[_Callback], _Callback]:

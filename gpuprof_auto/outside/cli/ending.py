@@ -1,27 +1,82 @@
-"""How a run ends, under the launcher and under gpuprof finish."""
+"""How a run ends: under the launcher, under gpuprof watch, and under gpuprof finish."""
+
+import math
+import time
+from contextlib import suppress
+from functools import partial
 
 from gpuprof_auto.outside.cli.common import as_text, long_work, say, say_lines
-from gpuprof_auto.outside.finish.finish import finish_run
+from gpuprof_auto.outside.finish.finish import finish_locked_run, finish_run
+from gpuprof_auto.outside.finish.journals import read_journals
+from gpuprof_auto.outside.finish.manifest import Manifest, read_manifest
 from gpuprof_auto.outside.finish.summary import summarize
+from gpuprof_auto.outside.forks import TimedFork
+from gpuprof_auto.outside.monitor.disk import make_room
 from gpuprof_auto.rundir.layout import RunDirectory
+from gpuprof_auto.settings.options import Settings
+
+_HISTORY_S = 1
+_BEFORE_THE_PAGE_S, _HURRIED_S = 2.5, 4  # whoever sent SIGTERM sends SIGKILL next
 
 
-def end_run(run: RunDirectory, returncode: int | None = None) -> None:
+def end_run(
+    run: RunDirectory,
+    returncode: int | None = None,
+    closing: Settings | None = None,
+    is_hurried: bool = False,
+) -> None:
+    """`closing` is given when the program has just ended: someone waits, so the page must be quick."""
+    began_s = time.monotonic()
     with long_work():
-        manifest = finish_run(run, returncode)
+        if is_hurried:
+            finishing = TimedFork(partial(finish_run, run, returncode))
+            _close_history(run, closing)
+            finishing.has_ended_by(began_s + _BEFORE_THE_PAGE_S)
+            screen = _write_report(run, read_manifest(run), closing, is_hurried)
+            if finishing.has_ended_by(began_s + _HURRIED_S):
+                manifest = read_manifest(run)
+            else:
+                finishing.stop()
+                manifest = finish_locked_run(run, returncode, does_long_work=False)
+        else:
+            manifest = finish_run(run, returncode)
+            _close_history(run, closing)
     say_lines(summarize(run, manifest))
-    if any(worker.steps for worker in manifest.ranks) or manifest.nsys_reports:
+    if not is_hurried:
         with long_work():
-            screen = _write_report(run)
+            screen = _write_report(run, manifest, closing, is_hurried)
+    if screen is not None:
         say(f"wrote {run.report}; for the tables: gpuprof report {run.path}\n{screen}")
+    if closing and closing.keep_disk_bytes and not is_hurried:
+        with suppress(OSError):
+            make_room(run, closing.keep_disk_bytes)
 
 
-def _write_report(run: RunDirectory) -> str:
+def _close_history(run: RunDirectory, closing: Settings | None) -> None:
+    metrics_file = closing.metrics_file if closing else None
+    if metrics_file or run.history_state.exists():
+        from gpuprof_auto.outside.monitor.refreshing import refresh_run
+
+        try:
+            refresh_run(run, metrics_file, _HISTORY_S if closing else math.inf)
+        except OSError as error:
+            say(f"warning: the history or the metrics could not be written: {error.strerror} [no-history]")
+
+
+def _write_report(
+    run: RunDirectory, manifest: Manifest, closing: Settings | None, is_hurried: bool
+) -> str | None:
+    """Returns its first screen, or None if there is nothing to report on."""
+    if not manifest.nsys_reports and not any(log.totals() for log in read_journals(run)):
+        return None
     from gpuprof_auto.outside.evidence.sources import Sources
+    from gpuprof_auto.outside.history.coverage import CLOSING, REPORT, cover
+    from gpuprof_auto.outside.period import WHOLE_RUN
     from gpuprof_auto.outside.report.build import build_report
     from gpuprof_auto.outside.report.page import write_page
     from gpuprof_auto.outside.report.text import first_screen
 
-    report, series = build_report(Sources([run.path]))
+    detail = CLOSING._replace(keeps_last_captures=not is_hurried) if closing else REPORT
+    report, series = build_report(cover(Sources([run.path]), WHOLE_RUN, detail))
     write_page(run.report, run.path.name, report, series)
     return as_text(first_screen(report))

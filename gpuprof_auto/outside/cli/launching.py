@@ -10,12 +10,12 @@ from typing import NoReturn
 
 from gpuprof_auto.outside.cli.common import keep_libraries_light, say
 from gpuprof_auto.outside.cli.ending import end_run
-from gpuprof_auto.outside.files import create_private, lock_for_life
-from gpuprof_auto.outside.finish.meanwhile import working_meanwhile
+from gpuprof_auto.outside.files import check_metrics_file, create_private, lock_for_life
 from gpuprof_auto.outside.launch.afterwards import work_afterwards
 from gpuprof_auto.outside.launch.child import Child, exit_like
 from gpuprof_auto.outside.launch.environment import NoRunDirectory, prepare_run, tell_outer_run
 from gpuprof_auto.outside.launch.nsys import ChildUnderNsys, find_nsys, nsys_command
+from gpuprof_auto.outside.monitor.duties import monitoring
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.settings.activities import is_under_nsys
 from gpuprof_auto.settings.options import Settings, load_settings
@@ -28,6 +28,8 @@ def launch(command: tuple[str, ...], environ: dict[str, str]) -> NoReturn:
         _cannot_start(command[0], "not an executable file" if is_there else None)
     if settings.disable:
         exit_like(_start(command, environ).wait())
+    if settings.metrics_file:
+        check_metrics_file(settings.metrics_file)
     try:
         run, child = _start_profiled(command, environ, settings)
     except NoRunDirectory as error:
@@ -36,12 +38,14 @@ def launch(command: tuple[str, ...], environ: dict[str, str]) -> NoReturn:
         say(warning.replace("runs", "ran", 1))
         exit_like(returncode)
     keep_libraries_light()
-    with working_meanwhile(run, say):
+    with monitoring(run, settings, say):
         returncode = child.wait()
     try:
         with suppress(OSError):
             create_private(run.exit_marker(returncode))
-        if failure := work_afterwards(partial(_finish, run, returncode), child.inherited):
+        if failure := work_afterwards(
+            partial(_finish, run, returncode, settings, child.was_told_to_end), child.inherited
+        ):
             _say_unfinished(run, signal.strsignal(-failure) if failure < 0 else "it broke off")
     except OSError as error:
         _say_unfinished(run, error.strerror)
@@ -84,10 +88,10 @@ def _cannot_start(program: str, reason: str | None) -> NoReturn:
     raise SystemExit(126 if reason else 127)
 
 
-def _finish(run: RunDirectory, returncode: int) -> None:
+def _finish(run: RunDirectory, returncode: int, settings: Settings, is_hurried: bool) -> None:
     try:
         if run.processes.is_dir():
-            end_run(run, returncode)
+            end_run(run, returncode, settings, is_hurried)
         else:
             say(f"warning: {run.path} is gone, and with it the step logs and captures [cannot-write]")
     except KeyboardInterrupt:

@@ -10,12 +10,14 @@ from gpuprof_auto.outside.cli.doctor import doctor
 from gpuprof_auto.outside.cli.env import env
 from gpuprof_auto.outside.cli.finish import finish
 from gpuprof_auto.outside.cli.merge import merge
+from gpuprof_auto.outside.cli.metrics import metrics
 from gpuprof_auto.outside.cli.preflight import preflight
 from gpuprof_auto.outside.cli.ranks import ranks
 from gpuprof_auto.outside.cli.report import report
 from gpuprof_auto.outside.cli.requests import requests
 from gpuprof_auto.outside.cli.status import status
 from gpuprof_auto.outside.cli.stop import stop
+from gpuprof_auto.outside.cli.watch import watch
 
 
 @click.group(
@@ -27,12 +29,14 @@ from gpuprof_auto.outside.cli.stop import stop
         env,
         finish,
         merge,
+        metrics,
         preflight,
         ranks,
         report,
         requests,
         status,
         stop,
+        watch,
     ],
     context_settings=HELP_FLAGS,
 )

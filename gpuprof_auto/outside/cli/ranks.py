@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from gpuprof_auto.outside.cli.common import JSON_FLAG, PATHS, Command, long_work, print_json, show, warn_of
+from gpuprof_auto.outside.cli.periods import asked_period, period_options
 from gpuprof_auto.outside.cli.runs import name_newer_runs
 
 _EXIT_STATUS = {"healthy": 0, "slow_rank": 1, "not_enough_evidence": 3}
@@ -13,8 +14,9 @@ _MOST_ROWS = 16
 
 @click.command(cls=Command)
 @PATHS
+@period_options
 @JSON_FLAG
-def ranks(paths: tuple[Path, ...], as_json: bool) -> None:
+def ranks(paths: tuple[Path, ...], as_json: bool, **when: str | None) -> None:
     """Say which rank is slow, and whether its GPU, its host or its load is the cause.
 
     \b
@@ -27,12 +29,20 @@ def ranks(paths: tuple[Path, ...], as_json: bool) -> None:
     name_newer_runs(paths)
     with long_work():
         from gpuprof_auto.outside.evidence.sources import Sources
+        from gpuprof_auto.outside.history.coverage import QUESTION, cover
+        from gpuprof_auto.outside.history.text import describe_lateness
         from gpuprof_auto.outside.ranks.jury import judge_ranks
 
-        verdict = judge_ranks(sources := Sources(paths))
+        sources = Sources(paths)
+        part, _, covered, _, history = cover(sources, asked_period(sources, **when), QUESTION)
+        verdict = judge_ranks(part)
     warn_of(sources.problems)
     if as_json:
-        print_json(verdict)
+        print_json(verdict, period=covered, history=history and {"lateness": history.lateness})
     else:
-        show([*verdict.lines(), verdict.table()], _MOST_ROWS)
+        earlier = describe_lateness(history) if history else None
+        show(
+            [*verdict.lines(), earlier or "", covered.sentence if covered else "", verdict.table()],
+            _MOST_ROWS,
+        )
     raise SystemExit(_EXIT_STATUS[verdict.verdict])

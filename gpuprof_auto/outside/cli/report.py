@@ -17,6 +17,7 @@ from gpuprof_auto.outside.cli.common import (
     show,
     warn_of,
 )
+from gpuprof_auto.outside.cli.periods import asked_period, period_options
 from gpuprof_auto.outside.cli.runs import name_newer_runs
 from gpuprof_auto.outside.files import check_output
 
@@ -35,6 +36,7 @@ def _parse_peak(text: str) -> float:
 @PATHS
 @JSON_FLAG
 @click.option("--html", metavar="FILE", type=ANY_PATH, help="Also write a page with charts.")
+@period_options
 @GRAPH_CAPTURES
 @click.option(
     "--model", metavar="CONFIG", type=ANY_PATH, help="The model's config.json or folder, for a bare trace."
@@ -60,11 +62,13 @@ def report(
     peak_gbps: float | None,
     peak_tflops: float | None,
     tp: int | None,
+    **when: str | None,
 ) -> None:
     """Say where the time went, by stage, and why steps stalled.
 
     \b
         gpuprof report gpuprof-runs/20261225-184410
+        gpuprof report gpuprof-runs/20261225-184410 --since 'tue 03:10' --until 'tue 03:15'
         gpuprof report /tmp/sglang-traces --html report.html
         gpuprof report decode.json.gz --graph-capture capture.json.gz --model Qwen3-8B/
 
@@ -75,6 +79,7 @@ def report(
     with long_work():
         from gpuprof_auto.outside.evidence.sources import Sources
         from gpuprof_auto.outside.graphs.library import GraphLibrary
+        from gpuprof_auto.outside.history.coverage import cover
         from gpuprof_auto.outside.limits.config import read_config
         from gpuprof_auto.outside.report.build import build_report
         from gpuprof_auto.outside.report.limits import Given
@@ -84,7 +89,7 @@ def report(
         sources = Sources(paths, GraphLibrary(graph_captures))
         if html:
             check_output(html, [*sources.files, *graph_captures, *filter(None, [model])])
-        result, series = build_report(sources, given)
+        result, series = build_report(cover(sources, asked_period(sources, **when)), given)
         sources.graphs.check_given()
         if html:
             from gpuprof_auto.outside.report.page import write_page
@@ -98,4 +103,4 @@ def report(
         print_json(result)
     else:
         show(whole_text(result), _MOST_ROWS)
-    raise SystemExit(0 if result.stages or result.work else 3)
+    raise SystemExit(0 if result.stages or result.work or result.history or result.hangs else 3)

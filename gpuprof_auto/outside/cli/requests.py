@@ -15,6 +15,7 @@ from gpuprof_auto.outside.cli.common import (
     show,
     warn_of,
 )
+from gpuprof_auto.outside.cli.periods import asked_period, period_options
 from gpuprof_auto.outside.cli.runs import name_newer_runs
 
 _MOST_LISTED = 10_000
@@ -26,8 +27,11 @@ _MOST_LISTED = 10_000
     "--slowest", metavar="N", type=click.IntRange(min=1), default=20, help="How many to list. Default: 20."
 )
 @click.option("--id", "request_id", metavar="ID", help="Only this request, by the id that its client knows.")
+@period_options
 @JSON_FLAG
-def requests(paths: tuple[Path, ...], slowest: int, request_id: str | None, as_json: bool) -> None:
+def requests(
+    paths: tuple[Path, ...], slowest: int, request_id: str | None, as_json: bool, **when: str | None
+) -> None:
     """Say why requests were slow: where each spent its time, and what held it up.
 
     \b
@@ -39,24 +43,33 @@ def requests(paths: tuple[Path, ...], slowest: int, request_id: str | None, as_j
     name_newer_runs(paths)
     with long_work():
         from gpuprof_auto.outside.evidence.sources import Sources
+        from gpuprof_auto.outside.history.coverage import QUESTION, cover
+        from gpuprof_auto.outside.history.text import request_table
         from gpuprof_auto.outside.requests.answer import describe_requests
         from gpuprof_auto.outside.requests.served import read_served
         from gpuprof_auto.outside.requests.text import requests_text
 
-        served = read_served(sources := Sources(paths))
+        sources = Sources(paths)
+        sources, _, covered, _, history = cover(sources, asked_period(sources, **when), QUESTION)
+        served = read_served(sources)
         rows = None if request_id is None else served.rows_with_id(request_id)
         if rows is not None and len(served) and not len(rows):
+            since = f" since {covered.every_step_since}" if covered and history else ""
             raise InputError(
-                f"no request has the id {request_id!r}; without --id, the slowest are listed with theirs"
+                f"no request{since} has the id {request_id!r}; without --id, the slowest are listed with"
+                " theirs"
             )
         if min(slowest, len(served if rows is None else rows)) > _MOST_LISTED:
             raise InputError(f"--slowest {slowest}: at most {_MOST_LISTED:,} requests can be listed")
         answer = describe_requests(served, sources, slowest, rows)
     warn_of([*sources.problems, *(answer.notes if answer.count else ())])
+    history = history if history and history.requests.count and rows is None else None
     if as_json:
-        print_json(answer)
-    elif answer.count:
-        show(requests_text(answer, shows_tails=rows is None), slowest)
-    if not answer.count:
+        print_json(answer, period=covered, history=history and history.requests)
+    elif answer.count or history:
+        parts = [*(requests_text(answer, shows_tails=rows is None) if answer.count else ())]
+        parts += [request_table(history)] if history else []
+        show([*parts, covered.sentence if covered else ""], slowest)
+    if not answer.count and not history:
         say("; ".join(answer.notes))
         raise SystemExit(3)

@@ -85,6 +85,8 @@ def status(runs: tuple[Path, ...], watch: bool, check: bool, as_json: bool) -> N
 def _describe(found: "Status") -> Iterator[str]:
     if found.hang:
         yield from (*found.hang.lines(), "")
+    if found.startup and found.startup.doing:
+        yield f"start-up, {in_time(found.startup.total_ms * 1e6)} after the launch: {found.startup.doing}"
     if not found.ranks:
         yield "no worker has started yet"
     for scheduler in found.schedulers:
@@ -120,6 +122,8 @@ def _describe_rank(rank: "RankStatus") -> Iterator[str]:
             f"  {name}: {stage.steps_per_s:g} steps/s{tokens}; p50 {stage.p50_ms:.1f} ms, p99"
             f" {stage.p99_ms:.1f} ms"
         )
+    if rank.gpu:
+        yield f"  GPU: {rank.gpu.description}"
     if rank.armed_windows:
         yield f"  armed: {', '.join(rank.armed_windows)}"
     if rank.open_spans:

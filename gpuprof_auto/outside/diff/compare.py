@@ -23,7 +23,9 @@ from gpuprof_auto.outside.evidence.activity import Activity, Traced
 from gpuprof_auto.outside.evidence.members import Leaders
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.evidence.steps import Breakdown, Steps, mean_per_step
+from gpuprof_auto.outside.period import Period
 from gpuprof_auto.outside.requests.served import Served
+from gpuprof_auto.outside.startup import IDLE, OTHER_IMPORTS, read_startup
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ms
 from gpuprof_auto.settings.windows import STAGES
@@ -42,6 +44,12 @@ class _Evidence:
         self.traces = [traced for _, processes in sources.traces() for traced in processes]
         self.stepped = [traced for traced in self.traces if traced.has_steps]
         self.has_log = any(log.steps.is_undisturbed.any() for log in self.logs)
+
+    @property
+    def period(self) -> Period | None:
+        """Of its logged steps."""
+        edges_ns = [(log.zero_unix_ns or 0) + int(log.steps.done_ns[n]) for log in self.logs for n in (0, -1)]
+        return Period(min(edges_ns), max(edges_ns)) if edges_ns else None
 
     def timed(self, by_logs: bool) -> Sequence[Activity]:
         return self.logs if by_logs else _of_leaders(sorted(self.stepped, key=lambda t: t.member.order))
@@ -79,7 +87,29 @@ def compare(old_sources: Sources, new_sources: Sources) -> Diff:
         throughput=throughput,
         batches=compare_batches(*timed) if all(timed) else {},
         request_times=request_times,
+        startup=_compare_startups(old_sources, new_sources),
+        periods={
+            name: period.describe() for name, one in (("old", old), ("new", new)) if (period := one.period)
+        },
     )
+
+
+def _compare_startups(*both: Sources) -> list[Part]:
+    """Each ran once, so it has no noise to be judged by, and no say in the verdict."""
+    found = [read_startup(own.processes, [run.manifest for run in own.runs]) for own in both]
+    parts = [
+        {p.name: p.duration_ms for p in one.parts if p.name != IDLE} for one in found if one and not one.doing
+    ]
+    if len(parts) < 2:
+        return []
+    # A package that is among the slowest in one run only would seem to have come or gone.
+    for own, other in (parts, parts[::-1]):
+        for name in [name for name in own if name.startswith("import ") and name not in other]:
+            own[OTHER_IMPORTS] = own.get(OTHER_IMPORTS, 0) + own.pop(name)
+    old, new = (own | {"in all": sum(own.values())} for own in parts)
+    times_ms = {name: (old.get(name, 0), new.get(name, 0)) for name in old | new}
+    changes = [Part(name, round(a, 3), round(b, 3), round(b - a, 3)) for name, (a, b) in times_ms.items()]
+    return sorted(changes, key=lambda part: (part.name != "in all", -abs(part.change_ms)))
 
 
 def _of_leaders(activities: Iterable[_Activity]) -> list[_Activity]:

@@ -49,5 +49,7 @@ class Diff:
     throughput: Throughput | None
     batches: dict[str, Batches]
     request_times: dict[str, RequestTime]
+    startup: list[Part]  # the largest change first
+    periods: dict[str, str]  # of `old` and `new`, in words
     gate: Gate | None = None
     schema: int = 1

@@ -47,6 +47,16 @@ def diff_text(diff: Diff) -> Iterator[str | Table]:
         "Kernels or operators in a whole trace, at unknown load, ms", "name", diff.whole_trace_kernels
     )
     yield Table(
+        "Start-up, in seconds",
+        ["part", "old", "new", "change"],
+        [
+            [p.name, p.old_ms / 1e3, p.new_ms / 1e3, p.change_ms / 1e3]
+            for p in diff.startup
+            if max(p.old_ms, p.new_ms) >= 100
+        ],
+    )
+    yield from (f"{name.upper()} covers {period}, step by step." for name, period in diff.periods.items())
+    yield Table(
         "What differs",
         ["", "old", "new"],
         [[d.name, d.old or "(none)", d.new or "(none)"] for d in diff.differences],

@@ -1,7 +1,9 @@
 """What one rank did, as one step log or one trace tells it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from gpuprof_auto.outside.evidence.intervals import Cover
 from gpuprof_auto.outside.evidence.kernels import Collectives, Kernels
@@ -10,6 +12,7 @@ from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.named_work import NamedWork
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.steps import Breakdown, Steps
+from gpuprof_auto.outside.period import Period
 from gpuprof_auto.outside.traces.columns import Column
 
 
@@ -37,6 +40,27 @@ class Logged(Activity):
     stacks: list[StackSample]
     overwritten: list[str]  # the kinds of record whose oldest are lost
     is_standing_still: bool = False  # the log ends inside a step that holds no prefill, or the wait for one
+    wider: "Logged | None" = None  # of which this is a part
+
+    def during(self, period: Period) -> "Logged | None":
+        """The steps that fall in it, or whose wait does, even in part."""
+        since_ns, until_ns = period.on_clock(self.zero_unix_ns or 0)
+        steps = self.steps
+        return self.only((steps.done_ns > since_ns) & (steps.began_ns - steps.lull_ns < until_ns))
+
+    def only(self, is_kept: Column) -> "Logged | None":
+        if not is_kept.any():
+            return None
+        spans, place = self.spans, np.where(is_kept, np.cumsum(is_kept) - 1, -1)
+        return replace(
+            self,
+            steps=self.steps[is_kept],
+            spans=Breakdown.of(spans.names, spans.name, place[spans.step], spans.ns),
+            has_spans=self.has_spans[is_kept],
+            cpu_ns=self.cpu_ns[is_kept],
+            is_standing_still=self.is_standing_still and bool(is_kept[-1]),
+            wider=self.wider or self,
+        )
 
     @classmethod
     def without_pauses(cls, a: Activity) -> "Logged":

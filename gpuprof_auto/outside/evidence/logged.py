@@ -24,6 +24,7 @@ def read_logged(member: Member, log: StepLog) -> Logged | None:
     name = np.where((spans["name"] >= 0) & (spans["name"] < len(log.names)), spans["name"], len(log.names))
     intervals = Intervals(name, spans["start_ns"], spans["end_ns"], spans["thread"])
     waits = _named(log, spans, COLLECTIVE_WAIT, *roles.names("wait"))
+    lacks_spans = len(spans) > _SMALLEST_RING or (len(spans) and "spans" in log.skipped)
     return Logged(
         member=member,
         steps=steps,
@@ -31,8 +32,7 @@ def read_logged(member: Member, log: StepLog) -> Logged | None:
             [*log.names, log.name(-1)], roles, intervals, steps, records["thread"]
         ).share_out(),
         roles=roles,
-        has_spans=steps.start_ns - steps.gap_ns
-        > (_first_whole_ns(spans) if len(spans) > _SMALLEST_RING else 0),
+        has_spans=steps.start_ns - steps.gap_ns > (_first_whole_ns(spans) if lacks_spans else 0),
         zero_unix_ns=log.header.unix_minus_monotonic_ns,
         pauses=pauses_by_name(log),
         cpu_ns=records["cpu_ns"].clip(min=0),

@@ -1,5 +1,6 @@
 """What one process logged of requests, with the times on its own clock."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from gpuprof_auto.outside.evidence.intervals import Cover
@@ -21,14 +22,16 @@ class RequestLog:
     last_ns: int
 
     @classmethod
-    def of(cls, process: ProcessLog, log: StepLog) -> "RequestLog | None":
-        if not len(log.request_events):
+    def of(cls, process: ProcessLog, log: StepLog, until_ns: int) -> "RequestLog | None":
+        until_ns -= log.header.unix_minus_monotonic_ns
+        events = log.request_events[: bisect_left(log.request_events["start_ns"], until_ns)]
+        if not len(events):
             return None
-        needed = [kind for kind in ("request_events", "request_ids", "steps") if log.has_come_round(kind)]
+        needed = [kind for kind in ("request_events", "request_ids", "steps") if log.has_lost(kind)]
         return cls(
             process,
             log.header.unix_minus_monotonic_ns,
-            log.request_events,
+            events,
             log.records["request_ids"],
             log.loads,
             pauses_by_name(log),

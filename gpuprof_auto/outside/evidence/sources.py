@@ -1,7 +1,10 @@
 """The step logs and traces that PATH arguments stand for. They are read one at a time, to bound memory."""
 
+import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +18,7 @@ from gpuprof_auto.outside.evidence.intervals import Cover
 from gpuprof_auto.outside.evidence.labels import steps_of
 from gpuprof_auto.outside.evidence.logged import read_logged
 from gpuprof_auto.outside.evidence.losses import describe_losses
-from gpuprof_auto.outside.evidence.members import Member, Roster
+from gpuprof_auto.outside.evidence.members import Leaders, Member, Roster
 from gpuprof_auto.outside.evidence.processes import Process, split_by_process
 from gpuprof_auto.outside.evidence.request_log import RequestLog
 from gpuprof_auto.outside.evidence.traced import Known, read_traced
@@ -25,10 +28,12 @@ from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
 from gpuprof_auto.outside.finish.manifest import Manifest, read_manifest
 from gpuprof_auto.outside.graphs.captured import captured_graphs
 from gpuprof_auto.outside.graphs.library import GraphLibrary
+from gpuprof_auto.outside.hangs.signs import Signs
+from gpuprof_auto.outside.period import WHOLE_RUN, Period
 from gpuprof_auto.outside.readers.archives import file_on_disk
 from gpuprof_auto.outside.readers.discovery import find_traces, traces_in
 from gpuprof_auto.outside.readers.formats import read_trace
-from gpuprof_auto.outside.steps.reader import StepLog, read_step_log
+from gpuprof_auto.outside.steps.reader import StepLog, extent_of, read_end_of_log, read_header, read_step_log
 from gpuprof_auto.outside.traces.collectives import find_collectives
 from gpuprof_auto.outside.traces.columns import NOT_FOUND
 from gpuprof_auto.outside.traces.model import GPU_WORK, KERNEL, Trace
@@ -78,15 +83,53 @@ class Sources:
     def __init__(self, paths: Sequence[Path], graphs: GraphLibrary | None = None) -> None:
         self.problems: list[str] = []  # with parts of a run; the rest of it is still read
         self._request_logs: dict[Path, RequestLog | None] = {}
+        self.period = WHOLE_RUN
+        self.left_out: Container[Path] = ()
         self.unread: list[Path] = []  # traces outside any run
         self.graphs, self._roster = graphs or GraphLibrary(), Roster()
         paths = list({path.resolve(): path for given in paths for path in _runs_or_itself(given)}.values())
         self.runs = [self._read_run(RunDirectory(path)) for path in paths if _is_run(path)]
         self._loose = list(find_traces(path for path in paths if not _is_run(path)))
 
+    def during(self, period: Period, left_out: Container[Path] = ()) -> "Sources":
+        """`left_out` are traces of the runs."""
+        part = copy(self)
+        part.period, part.left_out, part._request_logs = period, left_out, {}
+        vars(part).pop("_files", None)
+        return part
+
+    def life(self) -> Period:
+        """Up to now, or to the last that was logged. It ends at 0 if there is no step log."""
+        firsts_ns, lasts_ns = [], []
+        for process in filter(ProcessLog.has_step_log, self.processes):
+            with suppress(InputError):  # reading it tells
+                first_ns, _, last_ns = extent_of(process.folder.step_log)
+                started = process.last(ProcessStarted)
+                firsts_ns.append(min(first_ns, (started and started.unix_time_ns) or first_ns))
+                lasts_ns.append(max(last_ns, Signs.of(process.folder).heartbeat_ns))
+                lasts_ns += [time.time_ns()] if process.folder.is_alive() else []
+        return Period(min(firsts_ns, default=0), max(lasts_ns, default=0))
+
+    @property
+    def workers(self) -> list[tuple[Member, ProcessLog]]:
+        return [worker for run in self.runs for worker in run.workers]
+
+    @property
+    def processes(self) -> list[ProcessLog]:
+        return [process for run in self.runs for process in (*(log for _, log in run.workers), *run.others)]
+
+    @property
+    def has_loose_traces(self) -> bool:
+        return bool(self._loose)
+
     @cached_property
     def _files(self) -> dict[Path, Run | None]:
-        files: dict[Path, Run | None] = {f: run for run in self.runs for f in traces_in(run.directory.path)}
+        files: dict[Path, Run | None] = {
+            file: run
+            for run in self.runs
+            for file in traces_in(run.directory.path)
+            if file not in self.left_out
+        }
         taken = {file.resolve() for file in (*files, *self.graphs.given)}
         return files | {file: None for file in self._loose if file.resolve() not in taken}
 
@@ -110,30 +153,33 @@ class Sources:
             if own
         }
 
-    def logs(self) -> Iterator[Logged]:
-        workers = [worker for run in self.runs for worker in run.workers]
-        for done, (member, process) in enumerate(sorted(workers, key=lambda worker: worker[0].order)):
+    def logs(self, only_leaders: bool = False) -> Iterator[Logged]:
+        workers, leaders = sorted(self.workers, key=lambda worker: worker[0].order), Leaders()
+        for done, (member, process) in enumerate(workers):
             progress.report("reading step logs", done, len(workers))
-            if (log := self.step_log_of(process)) and (logged := read_logged(member, log)):
+            if only_leaders and not leaders.includes(member):
+                continue
+            logged = read_logged(member, log) if (log := self.step_log_of(process)) else None
+            if logged and self.period != WHOLE_RUN:
+                logged = logged.during(self.period)
+            if logged:
                 yield logged
 
-    def step_log_of(self, process: ProcessLog) -> StepLog | None:
-        with noting_failure(process.folder.step_log, self.problems):
+    def step_log_of(self, process: ProcessLog, last_s: float | None = None) -> StepLog | None:
+        """For the period, or else its last seconds."""
+        with noting_failure(path := process.folder.step_log, self.problems):
             if process.has_step_log():
-                log = read_step_log(process.folder.step_log)
-                self._request_logs[process.folder.path] = RequestLog.of(process, log)
+                log = read_end_of_log(path, last_s) if last_s else read_step_log(path, self.period)
+                self._request_logs[process.folder.path] = RequestLog.of(process, log, self.period.until_ns)
                 return log
         return None
 
-    def request_logs(self) -> list[RequestLog]:
+    def request_logs(self, last_s: float | None = None) -> list[RequestLog]:
         """Ask after `logs`, so that no file is read twice."""
-        processes = [
-            process for run in self.runs for process in (*(log for _, log in run.workers), *run.others)
-        ]
-        for process in processes:
-            if process.folder.path not in self._request_logs:
-                self.step_log_of(process)
-        return [log for process in processes if (log := self._request_logs.get(process.folder.path))]
+        for process in self.processes:
+            if process.folder.path not in self._request_logs and _may_have_requests(process):
+                self.step_log_of(process, last_s)
+        return [log for process in self.processes if (log := self._request_logs.get(process.folder.path))]
 
     def traces(self) -> Iterator[tuple[TraceFile, list[Traced]]]:
         """A file that cannot be read is left out, unless there is nothing else. So is a front end's."""
@@ -204,6 +250,14 @@ class Sources:
             return self._roster.member(origin.path.parent, rank, origin.host)
         process = origin.path.parent, origin.process_name, origin.host
         return self._roster.unnamed(process, origin.path, origin.host)
+
+
+def _may_have_requests(process: ProcessLog) -> bool:
+    try:
+        regions = read_header(process.folder.step_log).regions if process.has_step_log() else []
+    except InputError:
+        return True  # reading it tells of the damage
+    return any(region.used for region in regions if region.kind == "request_events")
 
 
 def _is_run(path: Path) -> bool:

@@ -1,6 +1,8 @@
 """The work after a run, which can be repeated, and begun while the run goes on."""
 
 import errno
+import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,8 +10,9 @@ from pathlib import Path
 import msgspec
 
 from gpuprof_auto.errors import InputError
-from gpuprof_auto.outside.files import create_private, locked, read_file
+from gpuprof_auto.outside.files import create_private, lines_of, locked, read_file
 from gpuprof_auto.outside.finish.damage import find_damage
+from gpuprof_auto.outside.finish.decoding import decode_record
 from gpuprof_auto.outside.finish.graph_captures import publish_graph_captures
 from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
 from gpuprof_auto.outside.finish.manifest import (
@@ -41,37 +44,55 @@ def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = 
         return finish_locked_run(run, exit_status, ended)
 
 
-def finish_locked_run(run: RunDirectory, exit_status: int | None = None, ended: bool = True) -> Manifest:
+def finish_locked_run(
+    run: RunDirectory, exit_status: int | None = None, ended: bool = True, does_long_work: bool = True
+) -> Manifest:
     logs = read_journals(run)
     damage = [records.Warned("damaged-run", problem) for problem in find_damage(run, logs)]
     if damage:
         _keep_manifest(run)
     start = _with_exit_status(run, read_manifest(run), exit_status)
     with _as_warning(run.graph_captures, damage):  # first, so that the merges can name their kernels
-        publish_graph_captures(run, logs)
-    published = Publisher(run).publish(logs, ended)
+        publish_graph_captures(run, logs if does_long_work else [])
+    published = Publisher(run).publish(logs if does_long_work else [], ended)
+    deleted = set(map(os.fsdecode, _lines_or_none(run.deleted)))
     workers = sorted(_workers(logs), key=lambda worker: (worker.role or "", worker.rank))
     captures = [
-        msgspec.structs.replace(outcome, role=ready.rank.role or msgspec.UNSET)
+        msgspec.structs.replace(
+            outcome,
+            role=ready.rank.role or msgspec.UNSET,
+            is_deleted=not deleted.isdisjoint([outcome.file, *outcome.other_files]),
+        )
         for log in logs
         if (ready := log.last(records.WorkerReady))
         for outcome in capture_outcomes(log, published, ended)
     ]
-    if ended and not captures:
+    if ended and does_long_work and not captures:
         captures = _unarmed_windows(start, workers)
-    merges = merge_captures(run, start.recorded_settings(), logs, captures, start.merges, ended)
+    to_merge = [capture for capture in captures if does_long_work and not capture.is_deleted]
+    merges = merge_captures(run, start.recorded_settings(), logs, to_merge, start.merges, ended)
+    merges = [merge for merge in merges if merge.file not in deleted]
     warnings = [warning for log in logs for warning in log.every(records.Warned)] + damage
-    overwritten = start.overwritten
-    if ended and (with_steps := [log for log in logs if log.has_step_log()]):
+    warnings += (
+        w for w in map(decode_record, _lines_or_none(run.monitor_warnings)) if isinstance(w, records.Warned)
+    )
+    if not does_long_work:
+        left = "after SIGTERM there was no time for the timeline, or for the last captures and their merges"
+        warnings.append(
+            records.Warned("unfinished", f"{left}: run {shlex.join(['gpuprof', 'finish', str(run.path)])}")
+        )
+    overwritten, timeline_since = start.overwritten, start.timeline_since
+    if ended and does_long_work and (with_steps := [log for log in logs if log.has_step_log()]):
         from gpuprof_auto.outside.finish.timeline import write_timeline  # loads Arrow
 
         with _as_warning(run.timeline, warnings):
-            unreadable, overwritten = write_timeline(run, with_steps)
+            unreadable, overwritten, timeline_since = write_timeline(run, with_steps)
             warnings += unreadable
-    nsys_reports = collect_nsys_reports(run, warnings) if ended else start.nsys_reports
+    nsys_reports = collect_nsys_reports(run, warnings) if ended and does_long_work else start.nsys_reports
     started = (process for log in logs for process in log.every(records.ProcessStarted))
     manifest = msgspec.structs.replace(
         start,
+        exit_status=run.marked_exit_status() if start.exit_status is None else start.exit_status,
         versions=start.versions | _versions(logs),
         engines={found.name: found.version for log in logs for found in log.every(records.EngineFound)},
         engine_settings=next(
@@ -83,6 +104,7 @@ def finish_locked_run(run: RunDirectory, exit_status: int | None = None, ended: 
         captures=sorted(captures, key=lambda capture: (capture.role or "", capture.rank or 0)),
         merges=merges,
         timeline=run.timeline.name if run.timeline.exists() else None,
+        timeline_since=timeline_since,
         overwritten=overwritten,
         why_not_native=next(filter(None, (p.why_not_native for p in started)), None),
         nsys_reports=nsys_reports,
@@ -103,6 +125,12 @@ def _hangs(run: RunDirectory, logs: list[ProcessLog]) -> list[Hang]:
     from gpuprof_auto.outside.hangs.history import hangs_of
 
     return hangs_of(Sources([run.path]))
+
+
+def _lines_or_none(path: Path) -> list[bytes]:
+    with suppress(InputError):
+        return lines_of(path)
+    return []
 
 
 def _keep_manifest(run: RunDirectory) -> None:

@@ -5,6 +5,7 @@ import typing
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import read_file
@@ -39,7 +40,7 @@ class WindowLog:
         return not self.closed_because and sum(bool(c.ended) for c in self.captures) < self.window.repeat
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ProcessLog:
     folder: ProcessFolder
     entries: list[records.Record]
@@ -56,7 +57,14 @@ class ProcessLog:
         return os.path.isfile(self.folder.step_log)  # noqa: PTH113 - Path.is_file raises if it may not look
 
     def every(self, kind: type[_Kind]) -> list[_Kind]:
-        return [entry for entry in self.entries if isinstance(entry, kind)]
+        return list(self._by_kind.get(kind, ()))
+
+    @cached_property
+    def _by_kind(self) -> dict[type, list[typing.Any]]:
+        by_kind = defaultdict(list)
+        for entry in self.entries:
+            by_kind[type(entry)].append(entry)
+        return dict(by_kind)
 
     def last(self, kind: type[_Kind]) -> _Kind | None:
         return next(reversed(self.every(kind)), None)
@@ -99,14 +107,19 @@ def read_journals(run: RunDirectory) -> list[ProcessLog]:
     return [_read_journal(folder) for folder in run.process_folders()]
 
 
+@lru_cache(maxsize=1 << 15)  # journals are read again and again, and ranks say much the same
+def _decoded(line: bytes) -> records.Record | None:
+    return decode_record(line)
+
+
 def _read_journal(folder: ProcessFolder) -> ProcessLog:
     try:
         *lines, last = read_file(folder.journal).split(b"\n")
     except InputError as error:
         return ProcessLog(folder, [], [str(error)])
-    found = [decode_record(line) for line in lines if line.strip()]
+    found = [_decoded(line) for line in lines if line.strip()]
     damage = []
-    if bad_lines := found.count(None):
+    if bad_lines := sum(record is None for record in found):
         damage.append(f"{folder.journal} is damaged: skipped {counted(bad_lines, 'line')} of {len(found)}")
     # The last line may be cut short by a kill or a full disk, or still being written.
     log = ProcessLog(folder, list(filter(None, [*found, decode_record(last)])), damage)

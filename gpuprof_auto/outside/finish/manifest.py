@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from datetime import datetime
 from importlib.metadata import version
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -63,6 +63,8 @@ class CaptureOutcome(msgspec.Struct, frozen=True):
     pieces: int = 0
     pause_ms: float = 0.0
     repairs: list[str] = []
+    started: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+    is_deleted: bool = False  # by --keep-disk
     role: Role = msgspec.UNSET
 
 
@@ -108,6 +110,7 @@ class Manifest(msgspec.Struct, frozen=True):
     captures: list[CaptureOutcome] = []
     merges: list[MergeOutcome] = []
     timeline: str | None = None
+    timeline_since: str | None = None  # if it holds only the end of the logs
     overwritten: list[Overwritten] = []
     why_not_native: str | None = None
     nsys_reports: list[str] = []
@@ -129,7 +132,7 @@ class Manifest(msgspec.Struct, frozen=True):
             asked.setdefault(probe.name, []).extend(map(str, probe.at))
         return cls(
             command=command and [_as_text(argument) for argument in command],
-            started=datetime.now().astimezone().isoformat(timespec="seconds"),
+            started=datetime.now().astimezone().isoformat(timespec="milliseconds"),
             settings={name: _as_text(value) for name, value in variables.items()},
             versions={"gpuprof": version("gpuprof-auto")},
             probes=Probes(asked),

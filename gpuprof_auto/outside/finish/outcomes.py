@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from gpuprof_auto.outside.finish.journals import CaptureLog, ProcessLog, WindowLog
 from gpuprof_auto.outside.finish.manifest import CaptureOutcome
 from gpuprof_auto.outside.finish.publish import Published
+from gpuprof_auto.outside.words import moment
 from gpuprof_auto.rundir.records import Warned, WorkerReady
 from gpuprof_auto.rundir.tally import StageTotals
 from gpuprof_auto.settings.windows import Window
@@ -62,6 +63,7 @@ def _outcomes_of(
                 pieces=len(pieces),
                 pause_ms=round(sum(piece.pause_ns for piece in pieces) / 1e6, 3),
                 repairs=entry.repairs,
+                started=moment(ns) if (ns := capture.started.unix_time_ns) else None,
             )
 
 

@@ -1,7 +1,7 @@
 """The few lines that a run ends with."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
@@ -9,6 +9,7 @@ from gpuprof_auto.outside.finish.manifest import CaptureOutcome, Manifest
 from gpuprof_auto.outside.words import as_ranges, counted, name_of_records
 from gpuprof_auto.rundir.layout import RunDirectory
 
+_MOST_LINES = 20  # of one kind
 _NO_PYTHON = (
     "nothing was profiled: no Python process loaded gpuprof. It has to be installed in the program's own"
     " environment, and the program must keep PYTHONPATH and not run under python -I, -E or -S."
@@ -28,20 +29,20 @@ def summarize(run: RunDirectory, manifest: Manifest) -> list[str]:
     lines = [
         *_engines(manifest),
         *_preflight(manifest),
-        *_phases(manifest),
-        *_steps(manifest),
-        *_overwritten(manifest),
+        *_latest(_phases(manifest)),
+        *_latest(_steps(manifest)),
+        *_latest(_overwritten(manifest)),
         *_captures(manifest),
         *_nsys(run, manifest),
     ]
     if manifest.why_not_native:
         lines.append(f"the pure-Python core ran, which costs more and guards less: {manifest.why_not_native}")
     repeated = ("probe-missing", "capture-failed")
-    lines += [
+    lines += _latest(
         f"warning: {warning.message} [{warning.name}]"
         for warning in manifest.warnings
         if warning.name not in repeated or not (manifest.probes.missing or manifest.captures)
-    ]
+    )
     return [f"summary of {run.path}", *(f"  {line}" for line in lines)]
 
 
@@ -68,15 +69,20 @@ def describe_news(manifest: Manifest) -> Iterator[str]:
     yield from (f"wrote {line}" for line in _files(manifest))
 
 
+def _latest(lines: Iterable[str]) -> list[str]:
+    every = list(lines)
+    more = [f"({len(every) - _MOST_LINES:,} more lines like the next are left out; run.json has all)"]
+    return more + every[-_MOST_LINES:] if len(every) > _MOST_LINES else every
+
+
 def _preflight(manifest: Manifest) -> Iterator[str]:
     if manifest.preflight:
         yield from (f"preflight: {sentence}" for sentence in manifest.preflight.sentences())
 
 
 def _files(manifest: Manifest) -> Iterator[str]:
-    yield from (
-        _describe_capture(capture) for capture in manifest.captures if capture.file or capture.other_files
-    )
+    captures = (one for one in manifest.captures if (one.file or one.other_files) and not one.is_deleted)
+    yield from map(_describe_capture, captures)
     for merged in manifest.merges:
         if merged.file:
             missing = [f"missing rank {as_ranges(merged.missing_ranks)}"] if merged.missing_ranks else []
@@ -141,10 +147,14 @@ def _overwritten(manifest: Manifest) -> Iterator[str]:
 
 
 def _captures(manifest: Manifest) -> Iterator[str]:
-    yield from _files(manifest)
+    yield from _latest(_files(manifest))
+    if deleted := sum(capture.is_deleted for capture in manifest.captures):
+        yield f"--keep-disk has deleted {counted(deleted, 'older trace')}"
     for_other_tools = [c for c in manifest.captures if c.activities == ["CUDA_PROFILER"]]
-    yield from (f"rank {capture.rank} marked {_describe_capture(capture)}" for capture in for_other_tools)
-    yield from (note for merged in manifest.merges if not merged.file for note in merged.notes)
+    yield from _latest(
+        f"rank {capture.rank} marked {_describe_capture(capture)}" for capture in for_other_tools
+    )
+    yield from _latest(note for merged in manifest.merges if not merged.file for note in merged.notes)
     troubles: dict[tuple[str, str | None], list[int | None]] = {}
     for capture in manifest.captures:
         verbs = {"short": "fell short", "failed": "failed", "never_fired": "never fired"}
@@ -152,9 +162,15 @@ def _captures(manifest: Manifest) -> Iterator[str]:
             troubles.setdefault((f"{capture.window} {verbs[capture.status]}", capture.reason), []).append(
                 capture.rank
             )
-    for (what, reason), ranks in troubles.items():
-        yield f"{what}{_on_ranks([rank for rank in ranks if rank is not None], manifest)}: {reason}"
-    if manifest.timeline:
+    yield from _latest(
+        f"{what}{_on_ranks([rank for rank in ranks if rank is not None], manifest)}: {reason}"
+        for (what, reason), ranks in troubles.items()
+    )
+    if manifest.timeline and manifest.timeline_since:
+        yield (
+            f"{manifest.timeline}: every step and span since {manifest.timeline_since[:19].replace('T', ' ')}"
+        )
+    elif manifest.timeline:
         yield f"{manifest.timeline}: every step and span that the step logs hold"
     if manifest.timeline or any(capture.file for capture in manifest.captures):
         yield "open a trace at https://ui.perfetto.dev"

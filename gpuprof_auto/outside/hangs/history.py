@@ -11,12 +11,15 @@ from gpuprof_auto.outside.finish.journals import ProcessLog
 from gpuprof_auto.outside.hangs import py_spy, words
 from gpuprof_auto.outside.hangs import record as reasons
 from gpuprof_auto.outside.hangs.position import STANDING, Position, position_of
-from gpuprof_auto.outside.hangs.record import Hang, kept_hangs, moment
-from gpuprof_auto.outside.hangs.signs import SHORTEST_HANG_S, SILENT_ON_ANOTHER_HOST_S, Signs, is_stopped
+from gpuprof_auto.outside.hangs.record import Hang, kept_hangs
+from gpuprof_auto.outside.hangs.signs import SHORTEST_HANG_S, Signs, is_stopped, may_be_alive
 from gpuprof_auto.outside.hangs.verdict import Verdict, judge
 from gpuprof_auto.outside.ranks.peers import partition
+from gpuprof_auto.outside.words import moment
 from gpuprof_auto.rundir.control import group_of
 from gpuprof_auto.rundir.records import ProcessStarted
+
+_READ_S = 60  # of each log, before it stood still
 
 _Workers = list[tuple[Member, ProcessLog]]
 
@@ -45,10 +48,13 @@ def hangs_of(sources: Sources) -> list[Hang]:
     return sorted(merged, key=lambda hang: hang.started)
 
 
-def present_hang(sources: Sources) -> Hang | None:
+def present_hang(sources: Sources, reads_stack: bool = True) -> Hang | None:
     """The oldest. Of a rank on another host, its own launcher may know more."""
+    known = () if reads_stack else {group_of(m.rank, log.folder.path.name) for m, log in sources.workers}
     hang = min(
-        (one for one in judged_hangs(sources) if one.ended is None), key=lambda one: one.started, default=None
+        (one for one in judged_hangs(sources, known) if one.ended is None),
+        key=lambda one: one.started,
+        default=None,
     )
     if hang is None or hang.reason not in reasons.VAGUE_REASONS:
         return hang
@@ -69,7 +75,7 @@ def judged_hangs(sources: Sources, known: Container[str] = ()) -> Iterator[Hang]
         if not any(own.may_be_stuck or (is_live and own.is_silent(now_ns)) for own in signs):
             continue
         positions = [
-            position_of(m.rank, process, sources.step_log_of(process), now_ns, is_live)
+            position_of(m.rank, process, sources.step_log_of(process, _READ_S), now_ns, is_live)
             for m, process in group
         ]
         rank = group[0][0].rank
@@ -86,15 +92,7 @@ def judged_hangs(sources: Sources, known: Container[str] = ()) -> Iterator[Hang]
 
 
 def _is_live(workers: _Workers, now_ns: int) -> bool:
-    """Some file systems show no locks to other hosts."""
-    return any(
-        process.folder.is_alive()
-        or (
-            process.folder.local_pid is None
-            and Signs.of(process.folder).heartbeat_ns > now_ns - SILENT_ON_ANOTHER_HOST_S * 1e9
-        )
-        for _, process in workers
-    )
+    return any(may_be_alive(process.folder, now_ns) for _, process in workers)
 
 
 def _hang(verdict: Verdict, group: str, unseen: list[int], now_ns: int, reads_stack: bool) -> Hang:

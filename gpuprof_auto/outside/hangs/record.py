@@ -1,14 +1,15 @@
 """A hang as it is told, and as the launcher keeps it."""
 
 from contextlib import suppress
-from datetime import datetime
+from datetime import date, datetime
 
 import msgspec
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import lines_of, open_private
 from gpuprof_auto.outside.finish.decoding import UNDECODABLE
-from gpuprof_auto.outside.words import as_time, in_time
+from gpuprof_auto.outside.period import Period
+from gpuprof_auto.outside.words import in_time, moment
 from gpuprof_auto.rundir.layout import RunDirectory
 
 STOPPED, DEAD, GIL, BLOCKED, GPU, MISMATCH = "stopped", "dead", "gil", "blocked", "gpu", "collective_mismatch"
@@ -30,7 +31,8 @@ class Hang(msgspec.Struct, frozen=True):
     next_step: str
 
     def describe(self) -> str:
-        began, length = f"{self.started.astimezone():%H:%M:%S}", in_time(self.since_s * 1e9)
+        started, length = self.started.astimezone(), in_time(self.since_s * 1e9)
+        began = f"{started:%T}" if started.date() == date.today() else f"{started:%F %T}"
         if self.ended is None:
             return f"Hang since {began}, for {length} so far: {self.sentence}"
         return (
@@ -42,14 +44,16 @@ class Hang(msgspec.Struct, frozen=True):
         frames = (self.stack or "").splitlines()[:most_frames]
         return [self.describe(), *(f"    {frame}" for frame in frames), f"Next: {self.next_step}"]
 
+    def overlaps(self, period: Period) -> bool:
+        start_ns = self.started.timestamp() * 1e9
+        return start_ns < period.until_ns and (
+            self.ended is None or start_ns + self.since_s * 1e9 > period.since_ns
+        )
+
     def until(self, unix_ns: int, ended_the_run: bool) -> "Hang":
         ended = max(moment(unix_ns), self.started)
         since_s = round((ended - self.started).total_seconds(), 3)
         return msgspec.structs.replace(self, ended=ended, since_s=since_s, ended_the_run=ended_the_run)
-
-
-def moment(unix_ns: int) -> datetime:
-    return datetime.fromisoformat(as_time(unix_ns))
 
 
 def keep(run: RunDirectory, hang: Hang) -> None:

@@ -48,6 +48,15 @@ class Signs(NamedTuple):
         return 0 < self.heartbeat_ns <= now_ns - seconds * 1e9
 
 
+def may_be_alive(folder: ProcessFolder, now_ns: int) -> bool:
+    """Some file systems show no locks to other hosts."""
+    if folder.is_alive():
+        return True
+    return (
+        folder.local_pid is None and Signs.of(folder).heartbeat_ns > now_ns - SILENT_ON_ANOTHER_HOST_S * 1e9
+    )
+
+
 def is_stopped(pid: int) -> bool:
     with suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in (b"T", b"t")

@@ -30,6 +30,7 @@ class Child:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the kernel would discard the exit status
         signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
         self._stops_with_program_until = 0.0
+        self.was_told_to_end = False
         self._witness = Witness()
         try:
             self._process = self._spawn(command, environ)
@@ -65,6 +66,7 @@ class Child:
                 return None
 
     def _pass_on(self, number: int) -> None:
+        self.was_told_to_end |= number == signal.SIGTERM
         with suppress(OSError):  # under sudo we may not, like any other sender
             self._forward(number, self._witness.has_had(number))
         if number == signal.SIGCONT:

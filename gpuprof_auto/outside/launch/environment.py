@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import gpuprof_auto
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import open_private
 from gpuprof_auto.outside.finish.manifest import Manifest, claim_directory
@@ -14,16 +13,11 @@ from gpuprof_auto.outside.launch.redact import redact_command
 from gpuprof_auto.rundir.layout import RunDirectory, create_dated_run, default_parent, timestamp
 from gpuprof_auto.rundir.records import Warned, encode
 from gpuprof_auto.settings.options import OPTIONS, Settings
+from gpuprof_auto.settings.search_path import bootstrap_folder, with_bootstrap
 
 
 class NoRunDirectory(InputError):
     pass
-
-
-def bootstrap_folder() -> Path:
-    """Inside the package when installed, and beside it in a checkout."""
-    package = Path(gpuprof_auto.__file__).resolve().parent
-    return package / "bootstrap" if (package / "bootstrap").is_dir() else package.parent / "sitecustomize"
 
 
 def prepare_run(
@@ -40,20 +34,19 @@ def prepare_run(
     variables["GPUPROF_PROFILE_ID"] = settings.profile_id or timestamp()
     if settings.probe_table:  # the program may change directory
         variables["GPUPROF_PROBES"] = str(Path(variables["GPUPROF_PROBES"]).expanduser().absolute())
+    if settings.metrics_file:
+        variables["GPUPROF_METRICS_FILE"] = str(settings.metrics_file)
     variables.pop("GPUPROF_DIR", None)
 
     manifest = Manifest.for_new_run(settings, variables, redact_command(command) if command else None)
     run = _create_directory(settings.directory, environ, manifest)
     if "RPD" in settings.activities:
         preloads |= rpd_variables(run.rpd_database, environ)
-    ours = str(bootstrap_folder())
-    others = [entry for entry in environ.get("PYTHONPATH", "").split(os.pathsep) if entry != ours]
-    search_path = [ours, *others] if environ.get("PYTHONPATH") else [ours]
     return run, {
         "GPUPROF_DIR": str(run.path),
         **variables,
         **preloads,
-        "PYTHONPATH": os.pathsep.join(search_path),
+        "PYTHONPATH": with_bootstrap(environ.get("PYTHONPATH", "")),
     }
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.sources import Sources
+from gpuprof_auto.outside.evidence.request_log import RequestLog
 from gpuprof_auto.outside.requests.answer import Percentiles
 from gpuprof_auto.outside.requests.lives import UNFINISHED, Events, join_events
 from gpuprof_auto.outside.requests.served import Clocks, first_token_ns
@@ -26,8 +26,7 @@ class SchedulerStatus:
     ttft_ms: Percentiles
 
 
-def read_schedulers(sources: Sources) -> list[SchedulerStatus]:
-    logs = sources.request_logs()
+def read_schedulers(logs: list[RequestLog]) -> list[SchedulerStatus]:
     clocks, found = Clocks(logs), []
     now_ns = clocks.now_ns()
     lives, _ = join_events([Events(log.events, clocks.of(log)) for log in logs], now_ns)

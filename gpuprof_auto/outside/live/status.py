@@ -15,7 +15,10 @@ from gpuprof_auto.outside.finish.manifest import read_manifest
 from gpuprof_auto.outside.hangs.history import present_hang
 from gpuprof_auto.outside.hangs.record import Hang
 from gpuprof_auto.outside.hangs.signs import SILENT_ON_ANOTHER_HOST_S, Signs, is_stopped
+from gpuprof_auto.outside.health.answer import Gpus, describe_clock
+from gpuprof_auto.outside.health.samples import UNKNOWN, Sample
 from gpuprof_auto.outside.live.serving import SchedulerStatus, read_schedulers
+from gpuprof_auto.outside.startup import Startup, read_startup
 from gpuprof_auto.outside.steps.reader import StepLog
 from gpuprof_auto.outside.traces.columns import groups
 from gpuprof_auto.rundir.layout import RunDirectory
@@ -23,6 +26,7 @@ from gpuprof_auto.rundir.records import ProcessStarted, WorkerReady
 from gpuprof_auto.settings.windows import STAGES
 
 _RECENT_NS = 10 * 10**9
+_READ_S = 12
 _SILENT_S = 2
 _STUCK_S = 10
 
@@ -41,6 +45,15 @@ class StageRates:
     p99_ms: float
 
 
+@dataclass(frozen=True)
+class GpuStatus:
+    clock_mhz: int | None
+    max_clock_mhz: int | None
+    temperature_c: int | None
+    power_w: int | None
+    description: str
+
+
 @dataclass
 class RankStatus:
     rank: int
@@ -57,6 +70,7 @@ class RankStatus:
     p99_ms: float | None = None
     open_spans: list[OpenSpan] = field(default_factory=list)  # outermost first
     stages: dict[str, StageRates] = field(default_factory=dict)
+    gpu: GpuStatus | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +79,7 @@ class Status:
     hang: Hang | None
     schedulers: list[SchedulerStatus]
     ranks: list[RankStatus]
+    startup: Startup | None = None  # while it lasts
 
 
 def read_status(runs: Sequence[RunDirectory], problems: list[str]) -> Status:
@@ -73,14 +88,38 @@ def read_status(runs: Sequence[RunDirectory], problems: list[str]) -> Status:
         read_manifest(run)
     sources = Sources([run.path for run in runs if run.exists()])
     known = len(sources.problems)
-    found = [_rank_status(log, sources) for run in sources.runs for _, log in run.workers]
+    samples = Gpus(sources).latest()
+    found = [_rank_status(log, sources, samples.get(member.name)) for member, log in sources.workers]
     ranks = sorted(filter(None, found), key=lambda status: (status.rank, not status.alive))
-    status = Status(1, present_hang(sources), read_schedulers(sources), ranks)
+    schedulers = read_schedulers(sources.request_logs(_READ_S))
+    status = Status(1, present_hang(sources), schedulers, ranks, _startup(sources))
     problems += sources.problems[known:]
     return status
 
 
-def _rank_status(log: ProcessLog, sources: Sources) -> RankStatus | None:
+def _startup(sources: Sources) -> Startup | None:
+    live = [process for process in sources.processes if process.folder.is_alive()]
+    if any(process.totals() for process in live):
+        return None
+    is_first_life = not any(process.totals() for process in sources.processes)
+    return read_startup(live, [run.manifest for run in sources.runs if is_first_life])
+
+
+def _gpu_status(sample: Sample) -> GpuStatus:
+    values = sample.clock_mhz, sample.max_clock_mhz, sample.temperature_c, sample.power_w
+    clock_mhz, max_clock_mhz, temperature_c, power_w = (
+        None if value == UNKNOWN else value for value in values
+    )
+    parts = [describe_clock(sample)] if clock_mhz and max_clock_mhz else []
+    parts += [
+        f"{value} {unit}" for value, unit in ((temperature_c, "°C"), (power_w, "W")) if value is not None
+    ]
+    return GpuStatus(
+        clock_mhz, max_clock_mhz, temperature_c, power_w, "; ".join(parts) or "it does not answer"
+    )
+
+
+def _rank_status(log: ProcessLog, sources: Sources, sample: Sample | None) -> RankStatus | None:
     worker, process, folder = log.last(WorkerReady), log.last(ProcessStarted), log.folder
     if worker is None or process is None:
         return None
@@ -90,12 +129,14 @@ def _rank_status(log: ProcessLog, sources: Sources) -> RankStatus | None:
     status = RankStatus(
         worker.rank.number, worker.rank.label, process.host, process.pid, alive, "running", step, armed
     )
+    if sample and alive and sample.unix_ns > time.time_ns() - _RECENT_NS:
+        status.gpu = _gpu_status(sample)
     is_local, signs = folder.local_pid is not None, Signs.of(folder)
     is_silent = signs.is_silent(time.time_ns(), _SILENT_S if is_local else SILENT_ON_ANOTHER_HOST_S)
     now_ns = (
         time.monotonic_ns() if is_local else signs.heartbeat_ns
     )  # first, since reading outlasts many steps
-    if step_log := sources.step_log_of(log):
+    if step_log := sources.step_log_of(log, _READ_S):
         _add_recent_steps(
             status, step_log, now_ns if is_local else now_ns - step_log.header.unix_minus_monotonic_ns
         )

@@ -1,7 +1,8 @@
 """Gathering the evidence on every rank, and hearing each group that can be compared."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from gpuprof_auto.outside.evidence.activity import Logged, Traced
 from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.finish.preflight import read_preflight
+from gpuprof_auto.outside.health.answer import Gpus, Trouble, find_troubles
 from gpuprof_auto.outside.ranks.comparable import replica_steps
 from gpuprof_auto.outside.ranks.from_logs import RankLog, compare_logs
 from gpuprof_auto.outside.ranks.from_traces import compare_traces
@@ -29,7 +31,8 @@ def judge_ranks(sources: Sources) -> Verdict:
         jury.add_log(logged)
     for _, processes in sources.traces():
         jury.add_traces(processes)
-    return jury.verdict()
+    troubles = list(find_troubles(Gpus(sources).health(sources.period)))
+    return jury.verdict(troubles, tells_all_troubles=True)
 
 
 class Jury:
@@ -48,7 +51,8 @@ class Jury:
         for traced in (one for one in processes if one.member.job != NOT_FOUND):
             self._traces[traced.member].append(traced)
 
-    def verdict(self) -> Verdict:
+    def verdict(self, troubles: Sequence[Trouble] = (), tells_all_troubles: bool = False) -> Verdict:
+        """Otherwise it tells only those of slow ranks."""
         within, log_replicas = self._hear_logs()
         more, trace_replicas = self._hear_traces()
         within += more
@@ -60,9 +64,23 @@ class Jury:
             for opinion in (compare_replicas(alike, source).opinions if len(alike) > 1 else ())
             if opinion.member.replica not in culprits  # its other ranks are slow only because they wait
         ]
-        return reach_verdict(
-            self._sources.members, [*within, Hearing([*between, *self._preflight()])], self._sources.unread
+        hearings = [*within, Hearing([*between, *self._preflight()])]
+        verdict = reach_verdict(self._sources.members, hearings, self._sources.unread)
+        slow = {(rank.rank, rank.path) for rank in verdict.ranks if rank.slow}
+        names = {m.name for m in self._sources.members if (m.rank.number, str(m.place)) in slow}
+        told = [trouble for trouble in troubles if tells_all_troubles or trouble.rank_name in names]
+        advice = [trouble.next_step for trouble in told if trouble.rank_name in names or not slow]
+        return replace(
+            verdict,
+            sentences=verdict.sentences + [trouble.sentence for trouble in told],
+            next_step=advice[0] if advice else verdict.next_step,
         )
+
+    def lateness_by_logs(self) -> dict[Member, float]:
+        """The share of the time for which its peers waited, for each rank that steps with others."""
+        return {
+            opinion.member: opinion.share for hearing in self._hear_logs()[0] for opinion in hearing.opinions
+        }
 
     def _hear_logs(self) -> tuple[list[Hearing], list[Replica]]:
         hearings, replicas = [], []

@@ -1,17 +1,23 @@
 """The report: the JSON as it is printed, and what the charts need beside it."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Activity, Logged, Traced
 from gpuprof_auto.outside.evidence.members import Leaders, Member
-from gpuprof_auto.outside.evidence.sources import Sources, TraceFile
+from gpuprof_auto.outside.evidence.sources import TraceFile
 from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.finish.manifest import Phase
 from gpuprof_auto.outside.hangs.history import hangs_of
 from gpuprof_auto.outside.hangs.record import Hang
+from gpuprof_auto.outside.health.answer import Gpus, Health, find_troubles
+from gpuprof_auto.outside.history.answer import History
+from gpuprof_auto.outside.history.changes import Change, find_change
+from gpuprof_auto.outside.history.coverage import Coverage, Covered
+from gpuprof_auto.outside.history.summary import Summary
+from gpuprof_auto.outside.history.text import change_finding, history_findings
 from gpuprof_auto.outside.ranks.jury import Jury
 from gpuprof_auto.outside.ranks.verdict import Verdict
 from gpuprof_auto.outside.report.costs import CaptureCost, FrontEndPauses, cost_of_capture, front_end_pauses
@@ -21,11 +27,12 @@ from gpuprof_auto.outside.report.heat import HeatMap
 from gpuprof_auto.outside.report.limits import Given, Limit, Limits
 from gpuprof_auto.outside.report.shares import Condition, as_felt
 from gpuprof_auto.outside.report.stages import Stage, describe_stages
-from gpuprof_auto.outside.report.stalls import Stall, StallGroup, group_stalls, list_stalls
+from gpuprof_auto.outside.report.stalls import Stall, StallGroup, group_stalls, list_stalls, with_gpu
 from gpuprof_auto.outside.report.work import Work, describe_work
 from gpuprof_auto.outside.requests.answer import Requests, describe_requests
 from gpuprof_auto.outside.requests.served import Served
 from gpuprof_auto.outside.stalls.blame import StallFinder
+from gpuprof_auto.outside.startup import Startup, read_startup
 from gpuprof_auto.outside.words import name_of_records
 
 _MOST_LACKING = 0.1  # of a trace's steps
@@ -49,6 +56,11 @@ class Report:
     phases: list[Phase]
     captures: list[CaptureCost]
     notes: list[str]
+    startup: Startup | None = None
+    gpus: dict[str, Health] = field(default_factory=dict)
+    period: Covered | None = None
+    history: History | None = None
+    lasting_change: Change | None = None
     schema: int = 1
 
 
@@ -57,14 +69,32 @@ class Series:
     leaders: list[Activity] = field(default_factory=list)  # of one rank for each replica
     heat: HeatMap = field(default_factory=HeatMap)
     served: Served | None = None
+    summaries: list[Summary] = field(default_factory=list)
 
 
-def build_report(sources: Sources, given: Given | None = None) -> tuple[Report, Series]:
-    return _Builder(sources).build(given or Given())
+def build_report(coverage: Coverage, given: Given | None = None) -> tuple[Report, Series]:
+    report, series = _Builder(coverage).build(given or Given())
+    history, change = coverage.history, find_change(coverage.summaries)
+    series.summaries = coverage.summaries if history or change else []
+    earlier = [*([change_finding(change)] if change else ()), *(history_findings(history) if history else ())]
+    findings = report.findings
+    if earlier or (history and not report.stages):
+        findings = [finding for finding in findings if finding.kind not in ("healthy", "no_evidence")]
+    if history and not earlier and not findings:
+        steps = sum(stage.steps for stage in history.stages.values())
+        findings = [
+            Finding("healthy", f"Healthy: nothing stands out in the summaries of {steps:,} steps.", None)
+        ]
+    hangs = [finding for finding in findings if finding.kind == "hang"]
+    findings = [*hangs, *earlier, *(finding for finding in findings if finding not in hangs)]
+    return replace(
+        report, findings=findings, period=coverage.covered, history=history, lasting_change=change
+    ), series
 
 
 class _Builder:
-    def __init__(self, sources: Sources) -> None:
+    def __init__(self, coverage: Coverage) -> None:
+        self._coverage, sources = coverage, coverage.sources
         self._sources, self._jury, self._series = sources, Jury(sources), Series()
         self._finder = StallFinder()
         self._step_counts: Counter[Member] = Counter()
@@ -74,7 +104,8 @@ class _Builder:
             (run.directory.path, capture)
             for run in sources.runs
             for capture in run.manifest.captures
-            if capture.steps
+            if capture.steps and not capture.is_deleted
+            if run.directory.path / (capture.file or "") not in sources.left_out
         ]
         self._costs = [cost_of_capture(capture, None) for _, capture in self._captures]
 
@@ -92,10 +123,18 @@ class _Builder:
         blamed = self._finder.blamed
         served = self._series.served = Served(sources, logs, self._finder)
         requests = describe_requests(served, sources, _MOST_REQUESTS) if len(served) else None
-        hangs = hangs_of(sources)
+        period, history, gpus = self._coverage.period, self._coverage.history, Gpus(sources)
+        hangs = [hang for hang in hangs_of(sources) if hang.overlaps(period)]
+        health = history.gpus if history and history.gpus else gpus.health(period)
+        troubles = list(find_troubles(health))
         stalled, conditions = as_felt(blamed, self._step_counts)
-        groups, front_end = group_stalls(stalled), list(front_end_pauses(sources, logs))
-        verdict = self._jury.verdict() if len(sources.members) > 1 else None
+        groups = [replace(group, longest=with_gpu(group.longest, gpus)) for group in group_stalls(stalled)]
+        front_end = list(front_end_pauses(sources, logs))
+        verdict = (
+            self._jury.verdict(troubles)
+            if len(sources.members) > 1 and (leaders or traces or not history)
+            else None
+        )
         steps = Steps.join([leader.steps for leader in leaders]) if leaders else None
         shared = [
             numbers for member, numbers in self._finder.prefills.items() if member.rank.shares_collectives
@@ -115,12 +154,13 @@ class _Builder:
                 limits,
                 requests.tails if requests else [],
                 hangs,
+                troubles,
             ),
             stages=stages,
             requests=requests,
             hangs=hangs,
             stall_groups=groups,
-            stalls=list_stalls(stalled),
+            stalls=[with_gpu(stall, gpus) for stall in list_stalls(stalled)],
             conditions=conditions,
             front_end_pauses=front_end,
             work=work,
@@ -130,6 +170,8 @@ class _Builder:
             phases=[phase for run in sources.runs for phase in run.manifest.phases],
             captures=self._costs,
             notes=[*self._notes(logs), *dict.fromkeys(sources.problems + limiter.problems)],
+            startup=read_startup(sources.processes, [run.manifest for run in sources.runs]),
+            gpus=health,
         )
         return report, self._series
 
@@ -162,7 +204,7 @@ class _Builder:
         return [
             f"the step log of {log.member.name} came round: {_what_is_left(log)}; --step-log-size keeps more"
             for log in logs
-            if log.overwritten
+            if log.overwritten and not self._coverage.history
         ]
 
 

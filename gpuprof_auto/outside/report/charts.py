@@ -1,7 +1,7 @@
 """Plotly figures, as plain data. None holds more than a few thousand points, however long the run was."""
 
 import html
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -9,12 +9,16 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Activity
 from gpuprof_auto.outside.evidence.steps import Steps, medians_by, quantiles_by
+from gpuprof_auto.outside.history.answer import percentiles_of
+from gpuprof_auto.outside.history.summary import Histogram, StallSums, Summary
+from gpuprof_auto.outside.period import MINUTE_NS
 from gpuprof_auto.outside.report.build import Report, Series
 from gpuprof_auto.outside.report.heat import HeatMap
 from gpuprof_auto.outside.requests.answer import Requests
 from gpuprof_auto.outside.requests.parts import PARTS
 from gpuprof_auto.outside.requests.served import Served, between_tokens_ns, first_token_ns
 from gpuprof_auto.outside.traces.columns import Column, groups
+from gpuprof_auto.outside.words import as_time
 from gpuprof_auto.settings.windows import STAGES
 
 _MOST_POINTS = 1500  # of one stage
@@ -47,6 +51,8 @@ class Chart(NamedTuple):
 
 
 def draw_charts(report: Report, series: Series) -> Iterator[Chart]:
+    if series.summaries:
+        yield from _whole_life(report, series.summaries)
     if report.requests and series.served:
         yield _waterfall(report.requests, series.served)
         yield _distribution("Time to the first token", first_token_ns(series.served.lives))
@@ -60,6 +66,70 @@ def draw_charts(report: Report, series: Series) -> Iterator[Chart]:
         yield _time_per_stage(report)
     if len(series.heat.members) > 1:
         yield _ranks(series.heat)
+
+
+def _whole_life(report: Report, summaries: list[Summary]) -> Iterator[Chart]:
+    """A point for each summary."""
+
+    def line(name: str, colour: str, values: Sequence[float | None], dash: str = "solid") -> dict[str, Any]:
+        style = {"line": {"color": colour, "dash": dash, "width": 1.5}, "marker": {"size": 3}}
+        return {"name": name, "mode": "lines+markers", "x": times, "y": values, **style}
+
+    def both(name: str, colour: str, histograms: list[Histogram]) -> list[dict[str, Any]]:
+        times_ms = [percentiles_of(histogram) for histogram in histograms]
+        p50, p99 = [ms.p50 for ms in times_ms], [ms.p99 for ms in times_ms]
+        return [line(f"{name} p50", colour, p50), line(f"{name} p99", colour, p99, "dot")] if any(p50) else []
+
+    times = [as_time(summary.since_ns)[:19] for summary in summaries]
+    moments = [hang.started.astimezone().isoformat() for hang in report.hangs][-_MOST_SIZES:]
+    marks = [(moment, "hang") for moment in moments]
+    marks += [(report.lasting_change.since, "lasting change")] if report.lasting_change else []
+    layout = {
+        "xaxis": {"type": "date"},
+        "shapes": [
+            {
+                "type": "line",
+                "x0": at[:19],
+                "x1": at[:19],
+                "yref": "paper",
+                "y0": 0,
+                "y1": 1,
+                "label": {"text": name},
+            }
+            | {"line": {"width": 1, "dash": "dash"}}
+            for at, name in marks
+        ],
+    }
+    in_ms = layout | {"yaxis": _axis("ms", type="log", tickformat=",~r")}
+    steps = [
+        both(
+            stage,
+            _COLOURS[stage],
+            [one.stages[stage].histogram if stage in one.stages else {} for one in summaries],
+        )
+        for stage in STAGES
+    ]
+    yield Chart("The whole period: step time", [one for lines in steps for one in lines], in_ms)
+    first_token = both("first token", _COLOURS["prefill"], [one.requests.first_token for one in summaries])
+    between = both("between tokens", _COLOURS["decode"], [one.requests.between_tokens for one in summaries])
+    yield Chart("The whole period: requests", first_token + between, in_ms)
+    stalls = [
+        line(
+            cause.replace("_", " "),
+            _colour_of(cause),
+            [
+                round(
+                    100 * s.stalls.get(cause, StallSums()).lost_ns / max(s.until_ns - s.since_ns, MINUTE_NS),
+                    3,
+                )
+                for s in summaries
+            ],
+        )
+        for cause in dict.fromkeys(cause for summary in summaries for cause in summary.stalls)
+    ]
+    yield Chart(
+        "The whole period: time lost to stalls", stalls, layout | {"yaxis": _axis("%", rangemode="tozero")}
+    )
 
 
 def _waterfall(requests: Requests, served: Served) -> Chart:

@@ -7,6 +7,7 @@ import numpy as np
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.steps import DECODE, Steps
 from gpuprof_auto.outside.hangs.record import Hang
+from gpuprof_auto.outside.health.answer import Trouble
 from gpuprof_auto.outside.ranks.verdict import SLOW_RANK, Verdict
 from gpuprof_auto.outside.report.costs import FrontEndPauses
 from gpuprof_auto.outside.report.finding import FEWEST_STEPS, Finding, capture_command
@@ -42,6 +43,7 @@ def find(
     limits: list[Limit],
     tails: list[Tail],
     hangs: list[Hang],
+    troubles: list[Trouble],
 ) -> list[Finding]:
     """`shared_prefills` numbers the steps in which a rank prefilled while others shared its collectives."""
     calm = steps[steps.is_undisturbed] if steps else None
@@ -49,6 +51,11 @@ def find(
     findings = [
         *_hangs(hangs),
         *_slow_rank(verdict),
+        *(
+            Finding("gpu_health", t.sentence, t.next_step)
+            for t in troubles
+            if not (verdict and t.sentence in verdict.sentences)
+        ),
         *(_of_tail(tail) for tail in tails if tail.is_avoidable),
         *_conditions(conditions, total_ms),
         *host_bound(calm, stages, work, roles),

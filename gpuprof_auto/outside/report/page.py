@@ -6,6 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from gpuprof_auto.outside.files import appear_by_rename
+from gpuprof_auto.outside.history import text as history
 from gpuprof_auto.outside.report import sections
 from gpuprof_auto.outside.report.build import Report, Series
 from gpuprof_auto.outside.report.charts import draw_charts
@@ -18,7 +19,13 @@ def write_page(path: Path, title: str, report: Report, series: Series) -> None:
         loader=PackageLoader(__package__, "templates"), autoescape=True, undefined=StrictUndefined
     )
     tables = [request_table(report.requests)] if report.requests else []
-    tables += [sections.host_table(report), *sections.trace_tables(report), *sections.run_tables(report)]
+    tables += [history.stage_table(report.history)] if report.history else []
+    tables += [
+        *sections.history_tables(report),
+        sections.host_table(report),
+        *sections.trace_tables(report),
+        *sections.run_tables(report),
+    ]
     page = templates.get_template("page.html").render(
         title=title,
         report=report,

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from gpuprof_auto.outside.finish.manifest import Phase
+from gpuprof_auto.outside.history import text as history
 from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.report.build import Report
 from gpuprof_auto.outside.report.stages import Sizes
@@ -92,7 +93,44 @@ def _work_tables(work: Mapping[str, Work], unit: str) -> Iterator[Table]:
     yield _by_stage(f"Layers, {unit}, with all inside each", "layer", layers)
 
 
+def history_tables(report: Report) -> Iterator[Table]:
+    if report.history:
+        yield from history.stall_tables(report.history)
+        yield history.request_table(report.history)
+
+
 def run_tables(report: Report) -> Iterator[Table]:
+    yield Table(
+        "GPU health",
+        [
+            "GPU of",
+            "MHz while busy",
+            "highest",
+            "seconds throttled",
+            "hottest °C",
+            "most W",
+            "new ECC errors",
+        ],
+        [
+            [
+                name,
+                *(
+                    n if n > 0 else None
+                    for n in (
+                        round(g.mean_clock_mhz),
+                        g.max_clock_mhz,
+                        g.throttled,
+                        g.hottest_c,
+                        g.most_power_w,
+                    )
+                ),
+                g.corrected_errors + g.uncorrected_errors,
+            ]
+            for name, g in report.gpus.items()
+        ],
+    )
+    if report.startup:
+        yield report.startup.table()
     yield _phase_table(report.phases)
     yield Table(
         "The cost of captures, in ms",
@@ -200,4 +238,8 @@ def _phase_table(phases: list[Phase]) -> Table:
         taken_gb = -sum(phase.freed_bytes or 0 for phase in slowest) / 1e9
         name = slowest[0].name + " (never ended)" * any(phase.duration_ms is None for phase in alike)
         rows.append([name, slowest[0].rank, len(slowest), seconds(slowest), taken_gb or None])
-    return Table("Start-up and memory", ["phase", "slowest rank", "times", "seconds", "GB taken"], rows)
+    return Table(
+        "Phases, and the memory that they took",
+        ["phase", "slowest rank", "times", "seconds", "GB taken"],
+        rows,
+    )

@@ -1,12 +1,14 @@
 """Stalls as the report gives them: one by one, and grouped where they repeat."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 import numpy as np
 
 from gpuprof_auto.outside.evidence.members import Member
+from gpuprof_auto.outside.health.answer import Gpus
+from gpuprof_auto.outside.period import Period
 from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.stalls.detect import Stalled
 from gpuprof_auto.outside.tables import format_cell
@@ -31,6 +33,7 @@ class Stall:
     waited_for: int | None
     stack: str | None
     parts_ms: dict[str, float]  # the lost time by cause, the largest first
+    gpu: str | None = None  # one whose clock fell meanwhile
 
     def describe(self) -> str:
         when = f"{datetime.fromisoformat(self.time):%H:%M:%S}, " if self.time else ""
@@ -39,7 +42,8 @@ class Stall:
         )
         return (
             f"{when}step {self.step}, rank {self.rank}: {format_cell(self.duration_ms)} ms"
-            f" against {format_cell(self.expected_ms)} expected; {self.detail}"
+            f" against {format_cell(self.expected_ms)} expected;"
+            f" {self.detail}{f', while {self.gpu}' if self.gpu else ''}"
         ) + f" (lost to {parts})" * (len(self.parts_ms) > 1)
 
 
@@ -59,13 +63,21 @@ class StallGroup:
         return self.longest.describe() + f" ({'; '.join(repeats)})" * bool(repeats)
 
 
-def list_stalls(stalls: list[Stalled]) -> list[Stall]:
+def with_gpu(stall: Stall, gpus: Gpus) -> Stall:
+    """Any rank's, since the others wait for a slow GPU in a place that no log shows."""
+    if stall.cause not in ("unknown", "waiting") or stall.time is None:
+        return stall
+    start_ns = round(datetime.fromisoformat(stall.time).timestamp() * 1e9)
+    return replace(stall, gpu=gpus.dip_within(Period(start_ns, start_ns + round(stall.duration_ms * 1e6))))
+
+
+def list_stalls(stalls: list[Stalled], most: int = MOST_LISTED) -> list[Stall]:
     """In the order of their steps, each under the cause with the largest share."""
     listed, of_member = [], _by_member(stalls)
     for alike in partition(stalls, lambda stalled: stalled.reason.cause):
         rows = np.concatenate([stalled.rows for stalled in alike])
         ends = np.cumsum([len(stalled.rows) for stalled in alike])
-        longest = np.argsort(-_whole_ns(rows))[: min(MOST_LISTED, rows["is_largest_share"].sum())]
+        longest = np.argsort(-_whole_ns(rows))[: min(most, rows["is_largest_share"].sum())]
         for row, index in zip(longest, np.searchsorted(ends, longest, "right"), strict=True):
             listed.append(_stall(alike[index], row - ends[index], of_member[alike[index].member]))
     return sorted(listed, key=lambda stall: (stall.step, stall.rank))

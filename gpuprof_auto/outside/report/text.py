@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gpuprof_auto.outside.history import text as history
 from gpuprof_auto.outside.ranks.verdict import SLOW_RANK
 from gpuprof_auto.outside.report import sections
 from gpuprof_auto.outside.report.build import Report
@@ -10,16 +11,22 @@ from gpuprof_auto.outside.tables import Table, bullet
 
 _MOST_GROUPS = 12
 _MOST_FRAMES = 5
+_LONG_START_MS = 20_000
 
 
 def first_screen(report: Report) -> Iterator[str | Table]:
+    yield report.period.sentence if report.period else ""
     for finding in report.findings:
         yield from bullet(finding.sentence, finding.next_step)
     if report.ranks and report.ranks.verdict != SLOW_RANK:
         yield from bullet(f"Ranks: {' '.join(report.ranks.lines())}")
     if report.requests:
         yield from bullet(headline(report.requests))
+    if report.startup and report.startup.total_ms > _LONG_START_MS:
+        yield from bullet(f"Start-up took {report.startup.describe()}.")
     yield sections.stage_table(report)
+    if report.history:
+        yield history.stage_table(report.history)
 
 
 def whole_text(report: Report) -> Iterator[str | Table]:
@@ -27,6 +34,7 @@ def whole_text(report: Report) -> Iterator[str | Table]:
     if report.requests:
         yield request_table(report.requests)
     yield from _stalls(report)
+    yield from sections.history_tables(report)
     yield sections.host_table(report)
     yield from sections.trace_tables(report)
     yield from sections.run_tables(report)

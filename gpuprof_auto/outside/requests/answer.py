@@ -6,6 +6,7 @@ from datetime import datetime
 import numpy as np
 
 from gpuprof_auto.outside.evidence.sources import Sources
+from gpuprof_auto.outside.period import WHOLE_RUN
 from gpuprof_auto.outside.requests import parts
 from gpuprof_auto.outside.requests.lives import ABORTED, FINISHES, UNFINISHED
 from gpuprof_auto.outside.requests.reasons import explain
@@ -62,8 +63,6 @@ class Requests:
 
 def describe_requests(served: Served, sources: Sources, most: int, among: Column | None = None) -> Requests:
     lives = served.lives
-    among = np.arange(len(lives)) if among is None else among
-    rows = among[np.argsort(-lives.total_ns[among], kind="stable")[:most]]
     return Requests(
         count=len(lives),
         aborted=int((lives.finish == ABORTED).sum()),
@@ -71,11 +70,16 @@ def describe_requests(served: Served, sources: Sources, most: int, among: Column
         ttft_ms=Percentiles.of(first_token_ns(lives)),
         tpot_ms=Percentiles.of(between_tokens_ns(lives)),
         tails=list(tails_of(served)),
-        requests=[
-            _describe(served, row, name) for row, name in zip(rows.tolist(), served.ids_of(rows), strict=True)
-        ],
+        requests=describe_slowest(served, np.arange(len(lives)) if among is None else among, most),
         notes=_notes(served, sources),
     )
+
+
+def describe_slowest(served: Served, among: Column, most: int) -> list[Request]:
+    rows = among[np.argsort(-served.lives.total_ns[among], kind="stable")[:most]]
+    return [
+        _describe(served, row, name) for row, name in zip(rows.tolist(), served.ids_of(rows), strict=True)
+    ]
 
 
 def _describe(served: Served, row: int, request_id: str) -> Request:
@@ -137,7 +141,7 @@ def _sentence(served: Served, row: int, first_ns: float, phrase: str) -> str:
 
 def _notes(served: Served, sources: Sources) -> list[str]:
     notes = []
-    if served.since_ns:
+    if served.since_ns > sources.period.since_ns:
         since = datetime.fromisoformat(as_time(served.since_ns))
         notes.append(
             f"a step log came round, so requests before {since:%F %T} are lost; --step-log-size keeps more"
@@ -159,6 +163,8 @@ def why_no_requests(served: Served, sources: Sources) -> str:
     settings = [manifest.recorded_settings() for manifest in manifests]
     if not all(own.requests and own.step_log for own in settings):
         return "this run has no record of requests: run it again without --no-requests and --no-step-log"
+    if sources.period != WHOLE_RUN:
+        return "the step logs have no request that arrived in that period"
     if served.logs:
         return "these runs have no record of requests from a scheduler: give the runs of all nodes"
     return (

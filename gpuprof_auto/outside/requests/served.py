@@ -46,12 +46,14 @@ class Served:
         self._leaders = {logged.member.replica: logged for logged in leaders}
         self.clocks = Clocks(self.logs)
         done_ns = [self._zero_of(logged) + int(logged.steps.done_ns[-1]) for logged in self._leaders.values()]
-        self.now_ns = max([self.clocks.now_ns(), *done_ns])
+        self.now_ns = min(max([self.clocks.now_ns(), *done_ns]), sources.period.until_ns)
         self.since_ns = max(
             (self.clocks.of(log) + log.whole_since_ns for log in self.logs if log.whole_since_ns), default=0
         )
         events = [Events(log.events, self.clocks.of(log)) for log in self.logs]
-        self.lives, self.preemptions = join_events(events, self.now_ns, self.since_ns)
+        self.lives, self.preemptions = join_events(
+            events, self.now_ns, max(self.since_ns, sources.period.since_ns)
+        )
         count = len(self.lives)
         self.parts_ns, self.first_parts_ns = np.zeros((2, len(PARTS), count), np.int64)
         self.began_ns, self.prefilled_ns, self.excess_ns = np.zeros((3, count), np.int64)
@@ -152,9 +154,10 @@ class Served:
         return self._leaders.get(replicas.pop()) if len(replicas) == 1 else None
 
 
-def read_served(sources: Sources) -> Served:
+def read_served(sources: Sources, only_leaders: bool = False) -> Served:
+    """Without the other ranks, the parts are the same, but a rank that was waited for has no name."""
     finder, leaders, of_leaders = StallFinder(), Leaders(), []
-    for logged in sources.logs():
+    for logged in sources.logs(only_leaders):
         finder.add(logged)
         if leaders.includes(logged.member):
             of_leaders.append(logged)

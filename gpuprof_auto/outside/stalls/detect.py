@@ -1,7 +1,7 @@
 """Which steps of one rank stalled, and what that rank's own log gives as the reason."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -81,7 +81,10 @@ class Stalled:
 
 def detect_stalls(log: Logged) -> list[Stalled]:
     """With every delay by prefills, however short: another stall in that time may yet make it long."""
-    return [stalled for stalled in _Detector(log).stalls() if len(stalled.rows)]
+    stalls = list(_Detector(log.wider or log).stalls())
+    if log.wider:
+        stalls = [replace(one, rows=one.rows[np.isin(one.rows["step"], log.steps.number)]) for one in stalls]
+    return [stalled for stalled in stalls if len(stalled.rows)]
 
 
 class _Detector:

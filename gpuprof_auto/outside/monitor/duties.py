@@ -1,4 +1,4 @@
-"""The launcher's work while the program runs: publishing complete traces, and telling of hangs."""
+"""What is done each second beside the program. The heavy parts go to other processes, so this stays small."""
 
 import os
 import threading
@@ -10,35 +10,37 @@ from gpuprof_auto.outside.finish.finish import finish_locked_run
 from gpuprof_auto.outside.finish.summary import describe_news
 from gpuprof_auto.outside.forks import ask_a_fork
 from gpuprof_auto.outside.hangs.watch import HangWatch
+from gpuprof_auto.outside.monitor.helper import Helper
 from gpuprof_auto.rundir.layout import RunDirectory
+from gpuprof_auto.settings.options import Settings
 
 _POLL_S = 1
 
 
 @contextmanager
-def working_meanwhile(run: RunDirectory, announce: Callable[[str], None]) -> Iterator[None]:
+def monitoring(run: RunDirectory, settings: Settings, announce: Callable[[str], None]) -> Iterator[None]:
     stopped = threading.Event()
 
     def announce_until_stopped(line: str) -> None:
         if not stopped.is_set():
             announce(line)
 
-    def repeat(work: Callable[[], None]) -> None:
+    def repeat(*duties: Callable[[], None]) -> None:
         while not stopped.wait(_POLL_S):
-            with suppress(Exception):  # the final pass meets it again, and reports it
-                work()
+            for duty in duties:
+                with suppress(Exception):  # the final pass meets it again, and reports it
+                    duty()
 
-    hangs = HangWatch(run, announce_until_stopped)
+    hangs, helper = HangWatch(run, announce_until_stopped), Helper(run, settings, announce_until_stopped)
+    publishing = _Publishing(run, announce_until_stopped)
     with suppress(RuntimeError):  # at the limit on threads, the final pass does it all
-        for work in (
-            _Publishing(run, announce_until_stopped).catch_up,
-            hangs.look,
-        ):  # the first may take long
-            threading.Thread(target=repeat, args=(work,), daemon=True).start()
+        for duties in ([publishing.catch_up], [hangs.look, helper.keep_running]):  # the first may take long
+            threading.Thread(target=repeat, args=duties, daemon=True).start()
     try:
         yield
     finally:
         stopped.set()
+        helper.stop()
         hangs.run_has_ended()
 
 
@@ -49,8 +51,12 @@ class _Publishing:
         self._announced: set[str] = set()
 
     def catch_up(self) -> None:
-        files = [folder.journal for folder in self._run.process_folders()]
-        written_bytes = sum(file.stat().st_size for file in (*files, self._run.hangs) if file.exists())
+        files = [
+            self._run.hangs,
+            self._run.deleted,
+            *(folder.journal for folder in self._run.process_folders()),
+        ]
+        written_bytes = sum(file.stat().st_size for file in files if file.exists())
         if written_bytes != self._seen_bytes:
             self._seen_bytes = written_bytes
             for line in ask_a_fork(self._publish):

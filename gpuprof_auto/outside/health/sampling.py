@@ -1,0 +1,35 @@
+"""Sampling the GPUs that this host's workers have named."""
+
+from collections.abc import Callable
+
+from gpuprof_auto.outside.finish.journals import read_journals
+from gpuprof_auto.outside.health.drivers import sampler_of
+from gpuprof_auto.outside.health.samples import Sample, keep
+from gpuprof_auto.rundir.layout import RunDirectory
+from gpuprof_auto.rundir.records import DeviceFound
+
+
+def local_devices(run: RunDirectory) -> set[DeviceFound]:
+    found = (log.last(DeviceFound) for log in read_journals(run) if log.folder.local_pid)
+    return set(filter(None, found))
+
+
+class Sampling:
+    def __init__(self, run: RunDirectory, warn: Callable[[str, str], None]) -> None:
+        self._run, self._warn = run, warn
+        self._samplers: dict[DeviceFound, Callable[[], Sample] | None] = {}
+
+    def find_devices(self) -> None:
+        for device in local_devices(self._run) - self._samplers.keys():
+            self._samplers[device] = None
+            try:
+                self._samplers[device] = sampler_of(device)
+            except Exception as error:  # amdsmi raises KeyError as it loads without ROCm
+                library = "amdsmi" if device.is_amd else "nvidia-ml-py"
+                reason = f"install {library}" if isinstance(error, ImportError) else f"{library}: {error}"
+                self._warn("no-gpu-health", f"the GPUs' clocks and heat are not sampled: {reason}")
+
+    def sample(self) -> None:
+        for device, sample in self._samplers.items():
+            if sample:
+                keep(self._run, device.uuid, sample())

@@ -1,0 +1,1 @@
+"""Summaries of each minute and hour, which outlast the step logs."""

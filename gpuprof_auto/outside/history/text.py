@@ -1,0 +1,98 @@
+"""The history as findings and tables."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from gpuprof_auto.outside.history.answer import History
+from gpuprof_auto.outside.history.changes import Change
+from gpuprof_auto.outside.report.finding import Finding
+from gpuprof_auto.outside.stalls.advice import AFTER_STALLS
+from gpuprof_auto.outside.tables import Table
+from gpuprof_auto.outside.words import counted, in_time
+
+_NOTICEABLE_MS, _LOST_SHARE, _LATE_SHARE = 100, 0.02, 0.05
+_MOST_CAUSES = 3
+
+
+def change_finding(change: Change) -> Finding:
+    since, is_slower = f"{datetime.fromisoformat(change.since):%F %H:%M}", change.change > 0
+    return Finding(
+        "lasting_change",
+        f"Decode has been {abs(change.change):.0%} {'slower' if is_slower else 'faster'} since about"
+        f" {since}, at"
+        f" the same batch size and context ({change.matched_steps:,} matched steps).",
+        f"See what happened then: gpuprof report RUN --since '{since}'" if is_slower else None,
+    )
+
+
+def history_findings(history: History) -> Iterator[Finding]:
+    total_ms = max(sum(stage.total_ms for stage in history.stages.values()), 1e-9)
+    for group in [group for group in history.stall_groups if group.cause != "capture"][:_MOST_CAUSES]:
+        longest, share = group.longest, min(group.lost_ms / total_ms, 1)
+        if share >= _LOST_SHARE or (longest and longest.duration_ms - longest.expected_ms >= _NOTICEABLE_MS):
+            day = f"{longest.time[:10]} " if longest and longest.time else ""
+            yield Finding(
+                "stalls_in_history",
+                f"Over the whole period, {counted(group.count, 'stall')}"
+                f" ({group.cause.replace('_', ' ')}) cost"
+                f" {in_time(group.lost_ms * 1e6)}, {share:.1%} of the time."
+                + (f" The longest: {day}{longest.describe()}." if longest else ""),
+                AFTER_STALLS.get(group.cause),
+            )
+    for request in (one for one in history.requests.requests[:1] if one.next_step):
+        sentence = f"The period's slowest request, {request.id}, came at {_to_seconds(request.arrived)}:"
+        yield Finding("request_in_history", f"{sentence} {request.sentence}", request.next_step)
+    if late := describe_lateness(history):
+        yield Finding(
+            "lateness_in_history",
+            late,
+            "For the cause, see whether it still is: gpuprof ranks RUN --last 10m",
+        )
+
+
+def describe_lateness(history: History) -> str | None:
+    """Noise alone makes each rank late at times, so one must be far later than the others."""
+    shares = sorted(history.lateness.items(), key=lambda item: item[1])
+    if not shares or shares[-1][1] < max(_LATE_SHARE, 3 * shares[(len(shares) - 1) // 2][1]):
+        return None
+    return f"Over the whole period, its peers waited for {shares[-1][0]} for {shares[-1][1]:.0%} of the time."
+
+
+def stage_table(history: History) -> Table:
+    return Table(
+        "The whole period, from summaries (percentiles within 7%)",
+        ["stage", "steps", "p50 ms", "p99 ms", "tokens/s"],
+        [[name, s.steps, s.p50_ms, s.p99_ms, s.tokens_per_s] for name, s in history.stages.items()],
+    )
+
+
+def stall_tables(history: History) -> Iterator[Table]:
+    yield Table(
+        "All stalls of the period",
+        ["cause", "stalls", "seconds lost"],
+        [[group.cause.replace("_", " "), group.count, group.lost_ms / 1e3] for group in history.stall_groups],
+    )
+    yield Table(
+        "Its longest stalls",
+        ["time", "rank", "step", "ms", "expected ms", "cause"],
+        [
+            [_to_seconds(s.time or ""), s.rank, s.step, s.duration_ms, s.expected_ms, s.detail]
+            for s in history.stalls
+        ],
+    )
+
+
+def request_table(history: History) -> Table:
+    requests = history.requests
+    return Table(
+        f"The slowest of the period's {counted(requests.count, 'request')}",
+        ["id", "arrived", "first token ms", "total ms", "cause"],
+        [
+            [r.id, _to_seconds(r.arrived), r.ttft_ms, r.total_ms, r.cause.replace("_", " ")]
+            for r in requests.requests
+        ],
+    )
+
+
+def _to_seconds(time: str) -> str:
+    return time[:19].replace("T", " ")

@@ -1,0 +1,1 @@
+"""The work beside a running program, which the launcher or `gpuprof watch` does."""
