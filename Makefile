@@ -98,6 +98,7 @@ benchmarks: engines .venvs/hta/installed
 	-$(BIN)/python -m benchmarks.stall_accuracy
 	-$(BIN)/python -m benchmarks.diff_accuracy
 	-$(BIN)/python -m benchmarks.request_cost
+	-$(BIN)/python -m benchmarks.long_run
 	-tests/engines/loopback.sh $(BIN)/python -m benchmarks.request_accuracy
 	-tests/engines/loopback.sh $(BIN)/python -m benchmarks.hang_accuracy
 	-$(BIN)/python -m benchmarks.gpu_accuracy

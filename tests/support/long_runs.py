@@ -29,9 +29,10 @@ def summarized(run):
 
 def without_early_steps(run, kept):
     """As if the ring had come round, with the last `kept` steps left."""
-    for path in run.glob("processes/*/steps.ring"):
-        log = read_step_log(path)
-        since_ns = log.steps["start_ns"][-kept]
+    logs = {path: read_step_log(path) for path in run.glob("processes/*/steps.ring")}
+    latest_ns = max(log.steps["start_ns"][-kept] for log in logs.values() if len(log.steps))
+    for path, log in logs.items():
+        since_ns = log.steps["start_ns"][-kept] if len(log.steps) else latest_ns
         for kind, records in log.records.items():
             log.records[kind] = records[records["start_ns"] >= since_ns]
         trim(path, log)

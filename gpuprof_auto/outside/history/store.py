@@ -44,16 +44,24 @@ class Store:
         self._run, self._problems = run, problems
 
     def read_state(self) -> State | None:
-        """From the hours, if the file is damaged."""
+        """From the summaries, if the file is damaged."""
         if not self._run.history_state.exists():
             return None
         with suppress(InputError, *UNDECODABLE):
             state = msgspec.json.decode(content := read_file(self._run.history_state), type=State)
             if all(_is_sound(one, content) for one in (state.total, *state.unwritten.values())):
                 return state
-        self._problems.append(f"{self._run.history_state} is damaged, so its last hour may be missing")
+        self._problems.append(f"{self._run.history_state} is damaged, so its last minute may be missing")
         hours = list(self._lines(HOURS, Period()))
-        return State(sum(hours[1:], hours[0])) if hours else None
+        rest = Period(hours[-1].until_ns if hours else 0)
+        minutes = [one for one in self._lines(MINUTES, rest) if one.since_ns >= rest.since_ns]
+        if not (every := list({one.since_ns: one for one in hours + minutes}.values())):
+            return None
+        state = State(Summary(every[0].since_ns, every[0].since_ns))
+        for summary in every:
+            self.add(state, summary, is_kept=False)
+        state.unwritten.pop(MINUTES.name, None)  # it is in its file
+        return state
 
     def add(self, state: State, summary: Summary, is_kept: bool = True) -> None:
         """`summary` lies within one minute. A line that is written twice after a crash counts once."""

@@ -48,7 +48,8 @@ class Schedule:
     def refresh_has_ended(self) -> None:
         self._cost_s = min(time.process_time() - self._began_cpu_s, _LONGEST_S * _LARGEST_SHARE)
         affordable_s = self._cost_s / _USUAL_SHARE if self._is_eager else math.inf
-        self._wait_s = min(max(affordable_s, _SHORTEST_S), _LONGEST_S)
+        # The first refreshes load libraries, which says nothing of the later ones.
+        self._wait_s = min(max(affordable_s, _SHORTEST_S), 2 * self._wait_s + _SHORTEST_S, _LONGEST_S)
 
     def _size_of_hangs(self) -> int:
         return self._run.hangs.stat().st_size if self._run.hangs.exists() else 0

@@ -177,7 +177,7 @@ def read_header(path: Path) -> Header:
 def _read(path: Path, pages_of: Callable[[str, Ring, Header], range]) -> StepLog:
     with _opened(path) as (file, header, rings):
         pages = {kind: pages_of(kind, ring, header) for kind, ring in rings.items()}
-        known = {kind: _in_order(ring.read(pages[kind]), ring.record) for kind, ring in rings.items()}
+        known = {kind: _in_order(ring.read(pages[kind])) for kind, ring in rings.items()}
         skipped = {kind for kind, ring in rings.items() if ring.has_records_before(pages[kind].start)}
         others, size = {}, os.fstat(file.fileno()).st_size
         for region in (region for region in header.regions if region.kind not in RINGS):
@@ -199,7 +199,11 @@ def _opened(path: Path) -> Iterator[tuple[BinaryIO, Header, dict[str, Ring]]]:
                 raise ValueError("its header is damaged")
             regions = {kind: Region(kind, 0, 0, 0, False, fields) for kind, (fields, _) in RINGS.items()}
             regions |= {region.kind: region for region in header.regions if region.kind in RINGS}
-            yield file, header, {kind: Ring(file, r, _type_of(r)) for kind, r in regions.items()}
+            yield (
+                file,
+                header,
+                {kind: Ring(file, r, _type_of(r), bool(header.is_trimmed)) for kind, r in regions.items()},
+            )
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except ValueError as error:
@@ -214,8 +218,8 @@ def _type_of(region: Region) -> np.dtype:
     raise ValueError("its header is damaged")
 
 
-def _in_order(content: bytes, record: np.dtype) -> Column:
-    found, fields = np.frombuffer(content, record), record.names or ()
+def _in_order(found: Column) -> Column:
+    fields = found.dtype.names or ()
     start_ns = found["start_ns"]
     is_whole = (start_ns > 0) & (start_ns < LATEST_NS)
     if "end_ns" in fields:

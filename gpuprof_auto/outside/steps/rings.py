@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.rundir.step_log import PAGE, Region
 
 LATEST_NS = 2**61  # a later time is damage
@@ -15,8 +16,9 @@ LATEST_NS = 2**61  # a later time is damage
 class Ring:
     """Its pages, oldest first. A page's time is its latest record's, since a long span is logged late."""
 
-    def __init__(self, file: BinaryIO, region: Region, record: np.dtype) -> None:
+    def __init__(self, file: BinaryIO, region: Region, record: np.dtype, is_trimmed: bool) -> None:
         self._file, self.record = file, record
+        self._has_come_round = region.has_come_round and not is_trimmed
         file_bytes = os.fstat(file.fileno()).st_size
         self._offset = min(region.offset, file_bytes)
         self._bytes = min(region.used, region.size, file_bytes - self._offset)
@@ -42,11 +44,22 @@ class Ring:
     def has_records_before(self, page: int) -> bool:
         return page > 0 and self._time_of(page - 1) > 0
 
-    def read(self, pages: range) -> bytes:
+    def read(self, pages: range) -> Column:
         if len(pages) == self.pages:
             return self._read(0, self.pages)
-        first = (pages.start + self._oldest) % self.pages
-        return self._read(first, len(pages)) + self._read(0, max(first + len(pages) - self.pages, 0))
+        # The page that is being written holds the newest records, and the oldest.
+        latest = self._read(self._place_of(self.pages - 1), 1)
+        is_old = latest["start_ns"] <= self._time_of(0)
+        is_old &= self._has_come_round or self._oldest < self.pages  # format 1 does not say
+        others = range(pages.start, min(pages.stop, self.pages - 1))
+        first = self._place_of(others.start)
+        parts = [
+            latest[is_old & (pages.start == 0)],
+            self._read(first, len(others)),
+            self._read(0, max(first + len(others) - self.pages, 0)),
+            latest[~is_old & (pages.stop == self.pages)],
+        ]
+        return np.frombuffer(b"".join(part.data for part in parts), self.record)
 
     @cached_property
     def _oldest(self) -> int:
@@ -54,16 +67,19 @@ class Ring:
         return bisect_left(range(self.pages), True, 1, key=lambda at: self._time_in_place(at) < first_ns)
 
     def _time_of(self, page: int) -> int:
-        return self._time_in_place((page + self._oldest) % self.pages)
+        return self._time_in_place(self._place_of(page))
+
+    def _place_of(self, page: int) -> int:
+        return (page + self._oldest) % self.pages
 
     def _time_in_place(self, place: int) -> int:
-        start_ns = np.frombuffer(self._read(place, 1), self.record)["start_ns"].tolist()
+        start_ns = self._read(place, 1)["start_ns"].tolist()
         latest_ns: int = max(start_ns, default=0)
         return latest_ns if latest_ns < LATEST_NS else max(ns if ns < LATEST_NS else 0 for ns in start_ns)
 
-    def _read(self, place: int, pages: int) -> bytes:
+    def _read(self, place: int, pages: int) -> Column:
         start = place * self._page_bytes
         size = min(pages * self._page_bytes, self._bytes - start)
         self._file.seek(self._offset + start)
         content = self._file.read(size)
-        return content[: len(content) - len(content) % self.record.itemsize]
+        return np.frombuffer(content, self.record, len(content) // self.record.itemsize)

@@ -48,7 +48,9 @@ def test_a_length_needs_a_known_unit(text):
 )
 def test_times(text, meant):
     thursday_noon_ns = int(datetime(2026, 12, 24, 12).timestamp()) * 10**9
-    assert parse_time_ns(text, thursday_noon_ns) == datetime.fromisoformat(meant).timestamp() * 1000 * 10**6
+    assert (
+        parse_time_ns(text, thursday_noon_ns) == int(datetime.fromisoformat(meant).timestamp() * 1000) * 10**6
+    )
 
 
 @pytest.mark.parametrize("text", ["25:00", "12/11/2026", "someday 03:12", "3", "0000-01-01"])
@@ -73,7 +75,7 @@ def test_any_period_of_a_real_ring_has_all_its_records(project, steps):
             set(whole.steps["number"][first : last + 1]) <= set(found) and len(found) <= last - first + 4 * 64
         )
     end = read_end_of_log(path, 1e-9).steps["number"]
-    assert end[-1] == steps and len(end) <= 1024
+    assert len(end) <= 1024 and end.tolist() == list(range(steps - len(end) + 1, steps + 1))
 
 
 def test_a_report_has_the_steps_and_stalls_of_its_period(tmp_path):
