@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 JOBS ?= 2
 ENGINE_TESTS ?= engines
 GPU_PYTHON_VERSION ?= 3.12
-GPU_WHEELS ?= isal msgspec nvtx plotly 'importlib-metadata<9'
+GPU_WHEELS ?= isal msgspec nvidia-ml-py nvtx plotly prometheus-client 'importlib-metadata<9'
 
 # Installs skip compiling, since little of each package is ever imported. What is, must be cached.
 unexport PYTHONDONTWRITEBYTECODE

@@ -13,7 +13,7 @@ from gpuprof_auto import engines
 from tests.engines import sglang
 from tests.engines.downloads import SMOL_MODEL
 from tests.support import perfetto
-from tests.support.answers import decode_bytes
+from tests.support.answers import decode_bytes, unnamed_share_of_startup
 from tests.support.models import MULTIPLIED_WEIGHTS
 from tests.support.nvtx import COLORS
 from tests.support.programs import RunFolder
@@ -117,8 +117,10 @@ def test_server_gives_the_same_tokens_and_exactly_the_steps_asked_for(
     assert sglang.ADMIN_KEY not in json.dumps(manifest)
     for number in range(len(ranks)):
         phases = [phase["name"] for phase in manifest["phases"] if phase["rank"] == number]
-        assert phases[:3] == ["startup.init_distributed", "startup.load_weights", "startup.memory_pool"]
+        assert phases[0] == "startup.load_tokenizer"
+        assert phases[1:4] == ["startup.init_distributed", "startup.load_weights", "startup.memory_pool"]
     assert ("startup.warm_up", None) in [(phase["name"], phase["rank"]) for phase in manifest["phases"]]
+    assert unnamed_share_of_startup(run) < 0.05
     assert len(manifest["merges"]) == 22 * (len(ranks) > 1)
     for log in run.step_logs:  # the first prompt, and then one more token a step
         assert log.steps["context"][:6].tolist() in ([], [5, 6, 7, 8, 9, 10])

@@ -6,7 +6,7 @@ import pytest
 
 from tests.engines import vllm
 from tests.support import perfetto
-from tests.support.answers import decode_bytes
+from tests.support.answers import decode_bytes, unnamed_share_of_startup
 from tests.support.models import MULTIPLIED_WEIGHTS
 from tests.support.programs import RunFolder
 
@@ -59,7 +59,8 @@ def test_offline(project, tiny_llama, mode):
     assert [counts[name] for name in FORWARD + SAMPLING] == [3] * 5
     assert counts["model.layers.1.self_attn"] == (3 if mode == "eager" else 0)
     phases = ["init_distributed", "load_weights", "measure_memory", "memory_pool", "warm_up"]
-    assert [phase["name"] for phase in manifest["phases"]] == [f"startup.{name}" for name in phases]
+    found = [phase["name"].removeprefix("startup.") for phase in manifest["phases"]]
+    assert [name for name in found if name not in ("configure", "load_tokenizer")] == phases
     assert decode_bytes(run) == pytest.approx(2 * MULTIPLIED_WEIGHTS, rel=0.04)
 
 
@@ -83,6 +84,7 @@ def test_server_with_two_ranks_keeps_its_captures_through_a_shutdown(tiny_llama,
         (0, "TP-0"),
         (1, "TP-1"),
     ]
+    assert unnamed_share_of_startup(run) < 0.05
     captured = run.captured()
     assert captured[:4] == captured[4:] and captured[:2] == [("complete", [1]), ("complete", [2, 3, 4])]
     assert [status for status, _ in captured[2:4]] == ["complete", "short"] and run.warnings == []

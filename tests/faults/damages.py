@@ -55,6 +55,9 @@ MORE_RECORDS = [
     records.CaptureStarted("late.0", 2, "late", None, "decode", 2),
     records.PieceWritten("late.0", 9, (records.StepRecord(50, "decode", 1, 1),), 5, ("CPU",), 1, 2),
     records.WindowClosed(2, "stopped"),
+    records.TimeSpent("imports", 10**18, 10**9, {"torch": 10**8}, "torch"),
+    records.FirstStep(10**18 + 10**10),
+    records.DeviceFound("6b1f0c52-0000-0000-0000-000000000000", False),
 ]
 
 

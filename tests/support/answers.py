@@ -34,3 +34,9 @@ def decode_bytes(run):
 
 def requests_of(*paths, most=1000):
     return describe_requests(read_served(sources := Sources(paths)), sources, most)
+
+
+def unnamed_share_of_startup(run):
+    startup = run.json("report")["startup"]
+    unnamed_ms = sum(part["duration_ms"] for part in startup["parts"] if part["name"] == "(unnamed)")
+    return unnamed_ms / startup["total_ms"]
