@@ -8,9 +8,9 @@ def start() -> None:
         return
     from gpuprof_auto.inside.guard import describe_error
     from gpuprof_auto.inside.journal import say
-    from gpuprof_auto.inside.session import bootstrap
+    from gpuprof_auto.inside.session import start_as_plug_in
 
     try:
-        bootstrap()
+        start_as_plug_in()
     except Exception as error:  # vLLM would not start
         say(f"warning: process {os.getpid()} runs unprofiled: {describe_error(error)}")

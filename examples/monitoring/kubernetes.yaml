@@ -21,7 +21,7 @@ spec:
             - -c
             - |
               trap 'kill $watch; wait $watch; exit' TERM
-              while :; do gpuprof watch "$GPUPROF_DIR" & watch=$!; wait $watch; sleep 10; done
+              while :; do gpuprof watch "$GPUPROF_DIR" & watch=$!; wait $watch; sleep 1; done
           env:
             - {name: GPUPROF_DIR, value: /runs/llm}
             - {name: GPUPROF_METRICS_FILE, value: /metrics/gpuprof.prom}

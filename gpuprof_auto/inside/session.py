@@ -17,6 +17,7 @@ from gpuprof_auto.inside.core.names import names
 from gpuprof_auto.inside.guard import Fuse
 from gpuprof_auto.inside.journal import Journal, say
 from gpuprof_auto.inside.log import pauses, waits
+from gpuprof_auto.inside.own_run import choosing_run
 from gpuprof_auto.inside.probes import ray_actors
 from gpuprof_auto.inside.probes.attach import AttachedTable
 from gpuprof_auto.inside.probes.main_script import MainScriptWatcher
@@ -208,6 +209,18 @@ def bootstrap() -> None:
         with suppress(OSError):  # reported with the first record, if this process has one
             run.create()
             run.bootstrap_marker.touch()
+
+
+def start_as_plug_in() -> None:
+    if _session is not None or (settings := load_settings(os.environ)).disable:
+        return
+    if settings.profile_id or settings.directory is None:  # a launcher or a parent has chosen the run
+        bootstrap()
+        return
+    with choosing_run(RunDirectory(settings.directory)):
+        bootstrap()
+        if _session is not None:
+            _session.journal.folder()
 
 
 def _run_directory(settings: Settings) -> RunDirectory | None:

@@ -144,6 +144,11 @@ class RunDirectory:
         return self.processes / "control.jsonl"
 
     @property
+    def start_lock(self) -> Path:
+        """Held by a process without a launcher while it chooses its run. Its time is the run's start."""
+        return self.processes / "start.lock"
+
+    @property
     def request_lock(self) -> Path:
         return self.processes / "request.lock"
 
@@ -272,8 +277,8 @@ def run_holding(file: Path) -> RunDirectory | None:
     return None
 
 
-def timestamp() -> str:
-    return time.strftime("%Y%m%d-%H%M%S")
+def timestamp(unix_s: float | None = None) -> str:
+    return time.strftime("%Y%m%d-%H%M%S", time.localtime(unix_s))
 
 
 def default_parent(environ: Mapping[str, str]) -> Path:

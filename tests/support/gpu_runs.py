@@ -34,9 +34,9 @@ def add_samples(run, rank, mhz, reasons=0, errors=0, start_ns=CHRISTMAS_NS):
 
 @contextmanager
 def live_run_with_gpus(run):
-    """Its ten seconds of steps ended two minutes ago, and this process holds its lock."""
+    """Its steps began two minutes ago, and this process holds its lock."""
     start_ns = time.time_ns() - 130 * 10**9
-    Log(np.full(1000, 9.5), device=9).write(run, start_ns=start_ns)
+    Log(np.full(10_000, 9.5), device=9).write(run, start_ns=start_ns)
     add_samples(run, 0, np.full(130, 1980), start_ns=start_ns)
     with (folder_of(run, 0) / "journal.jsonl").open("ab") as journal:
         journal.write(encode(ModelFound(_CONFIG, "bfloat16", "bfloat16", None, 67_108_864, 0, "NVIDIA H200")))

@@ -39,6 +39,10 @@ def end_run(
                 finishing.stop()
                 manifest = finish_locked_run(run, returncode, does_long_work=False)
         else:
+            if closing and closing.keep_disk_bytes:
+                finish_run(run, returncode, ended=False)  # so that the last captures count
+                with suppress(OSError):
+                    make_room(run, closing.keep_disk_bytes)
             manifest = finish_run(run, returncode)
             _close_history(run, closing)
     say_lines(summarize(run, manifest))
@@ -47,9 +51,6 @@ def end_run(
             screen = _write_report(run, manifest, closing, is_hurried)
     if screen is not None:
         say(f"wrote {run.report}; for the tables: gpuprof report {run.path}\n{screen}")
-    if closing and closing.keep_disk_bytes and not is_hurried:
-        with suppress(OSError):
-            make_room(run, closing.keep_disk_bytes)
 
 
 def _close_history(run: RunDirectory, closing: Settings | None) -> None:

@@ -37,9 +37,11 @@ def asked_period(sources: "Sources", last: str | None, since: str | None, until:
         until_ns = parse_setting("--until", until, partial(parse_time_ns, now_ns=end_ns + 3600 * 10**9))
     if since is not None:
         # A time of day is the last such before --until.
-        since_ns = parse_setting("--since", since, partial(parse_time_ns, now_ns=min(until_ns, end_ns)))
+        since_ns = parse_setting(
+            "--since", since, partial(parse_time_ns, now_ns=end_ns if until is None else until_ns)
+        )
     if last is not None:
         since_ns = max(min(until_ns, end_ns) - parse_setting("--last", last, parse_length_ns), 1)
     if since_ns >= until_ns:
-        raise InputError(f"--since {since!r} is not before --until {until!r}")
+        raise InputError(f"{f'--since {since!r}' if since else 'the run'} is not before --until {until!r}")
     return Period(since_ns, until_ns)

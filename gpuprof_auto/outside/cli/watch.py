@@ -31,10 +31,10 @@ def watch(folder: Path, **flags: Any) -> None:
     """Do the launcher's work for a run that has none: traces, history, metrics, GPU health and hangs.
 
     \b
-        GPUPROF_DIR=/runs/llm vllm serve Qwen/Qwen3-8B &
-        gpuprof watch /runs/llm --metrics-file /var/lib/node_exporter/gpuprof.prom
+        gpuprof watch /runs/llm --metrics-file /var/lib/node_exporter/gpuprof.prom &
+        GPUPROF_DIR=/runs/llm vllm serve Qwen/Qwen3-8B
 
-    It waits for the run to begin, and finishes it when its processes have ended. It never signals them.
+    It waits for a live run there, and finishes it when its processes have ended. It never signals them.
     """
     from gpuprof_auto.outside.cli.ending import end_run
     from gpuprof_auto.outside.finish.manifest import read_manifest
@@ -49,10 +49,10 @@ def watch(folder: Path, **flags: Any) -> None:
     keep_libraries_light()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        if not run.exists():
+        if not _is_live(live_run(run)):
             say(f"waiting for a run in {run.path}")
-        while not run.exists():
-            time.sleep(0.2)
+        while not _is_live(live_run(run)):
+            time.sleep(0.5)
     except KeyboardInterrupt:
         return
     read_manifest(run := live_run(run))
@@ -73,9 +73,9 @@ def watch(folder: Path, **flags: Any) -> None:
 def _wait_for_end(run: RunDirectory) -> None:
     seen_s = time.monotonic()
     while time.monotonic() - seen_s < _GONE_S:
-        if _is_live(run) or (run.exists() and not run.process_folders()):
-            seen_s = time.monotonic()
         time.sleep(1)
+        if _is_live(run):
+            seen_s = time.monotonic()
 
 
 def _is_live(run: RunDirectory) -> bool:

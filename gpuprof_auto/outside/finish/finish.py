@@ -61,7 +61,7 @@ def finish_locked_run(
         msgspec.structs.replace(
             outcome,
             role=ready.rank.role or msgspec.UNSET,
-            is_deleted=not deleted.isdisjoint([outcome.file, *outcome.other_files]),
+            is_deleted=not deleted.isdisjoint([outcome.file, *outcome.other_files]) or msgspec.UNSET,
         )
         for log in logs
         if (ready := log.last(records.WorkerReady))

@@ -63,8 +63,8 @@ class CaptureOutcome(msgspec.Struct, frozen=True):
     pieces: int = 0
     pause_ms: float = 0.0
     repairs: list[str] = []
-    started: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
-    is_deleted: bool = False  # by --keep-disk
+    started: Annotated[datetime, msgspec.Meta(tz=True)] | msgspec.UnsetType = msgspec.UNSET
+    is_deleted: bool | msgspec.UnsetType = msgspec.UNSET  # by --keep-disk
     role: Role = msgspec.UNSET
 
 

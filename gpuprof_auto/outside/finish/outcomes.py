@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+import msgspec
 from msgspec.structs import replace
 
 from gpuprof_auto.outside.finish.journals import CaptureLog, ProcessLog, WindowLog
@@ -63,7 +64,7 @@ def _outcomes_of(
                 pieces=len(pieces),
                 pause_ms=round(sum(piece.pause_ns for piece in pieces) / 1e6, 3),
                 repairs=entry.repairs,
-                started=moment(ns) if (ns := capture.started.unix_time_ns) else None,
+                started=moment(ns) if (ns := capture.started.unix_time_ns) else msgspec.UNSET,
             )
 
 

@@ -148,7 +148,7 @@ def _overwritten(manifest: Manifest) -> Iterator[str]:
 
 def _captures(manifest: Manifest) -> Iterator[str]:
     yield from _latest(_files(manifest))
-    if deleted := sum(capture.is_deleted for capture in manifest.captures):
+    if deleted := sum(bool(capture.is_deleted) for capture in manifest.captures):
         yield f"--keep-disk has deleted {counted(deleted, 'older trace')}"
     for_other_tools = [c for c in manifest.captures if c.activities == ["CUDA_PROFILER"]]
     yield from _latest(

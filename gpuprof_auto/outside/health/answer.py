@@ -1,13 +1,14 @@
 """What the samples say of each rank's GPU, and when that is the cause of something."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
+from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.health.samples import REASONS, UNKNOWN, Sample, read_records
 from gpuprof_auto.outside.period import Period
@@ -112,7 +113,9 @@ def describe_clock(sample: Sample) -> str:
     return f"{sample.clock_mhz:,} MHz of {sample.max_clock_mhz:,}{reason}"
 
 
-def find_troubles(health: Mapping[str, Health]) -> Iterator[Trouble]:
+def find_troubles(health: Mapping[str, Health], members: Sequence[Member]) -> Iterator[Trouble]:
+    """A GPU's peers are those that run the same steps, and so the same load."""
+    group_of = {member.name: (member.job, member.rank.group, member.rank.pp) for member in members}
     for name, own in health.items():
         title = name[0].upper() + name[1:]
         if own.uncorrected_errors:
@@ -121,9 +124,12 @@ def find_troubles(health: Mapping[str, Health]) -> Iterator[Trouble]:
         if own.throttled < max(_FEWEST_SAMPLES, _LEAST_SHARE * own.busy_samples):
             continue
         reason = max(own.throttled_samples, key=own.throttled_samples.__getitem__)
-        peers_mhz = [
-            one.mean_clock_mhz for other, one in health.items() if other != name and one.busy_samples
-        ]
+        peers = (
+            one
+            for other, one in health.items()
+            if other != name and group_of.get(other) == group_of.get(name)
+        )
+        peers_mhz = [one.mean_clock_mhz for one in peers if one.busy_samples]
         if reason in _USUAL_REASONS and own.mean_clock_mhz >= _SLOWED * median(peers_mhz or [0]):
             continue
         heat = f" ({own.hottest_c} °C)" if reason == REASONS[0] and own.hottest_c != UNKNOWN else ""

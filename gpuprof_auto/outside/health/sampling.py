@@ -24,10 +24,11 @@ class Sampling:
             self._samplers[device] = None
             try:
                 self._samplers[device] = sampler_of(device)
+            except ModuleNotFoundError:  # both libraries are optional
+                continue
             except Exception as error:  # amdsmi raises KeyError as it loads without ROCm
-                library = "amdsmi" if device.is_amd else "nvidia-ml-py"
-                reason = f"install {library}" if isinstance(error, ImportError) else f"{library}: {error}"
-                self._warn("no-gpu-health", f"the GPUs' clocks and heat are not sampled: {reason}")
+                library = "amdsmi" if device.is_amd else "NVML"
+                self._warn("no-gpu-health", f"the GPUs' clocks and heat are not sampled: {library}: {error}")
 
     def sample(self) -> None:
         for device, sample in self._samplers.items():

@@ -44,14 +44,16 @@ class Store:
         self._run, self._problems = run, problems
 
     def read_state(self) -> State | None:
-        """From the summaries, if the file is damaged."""
-        if not self._run.history_state.exists():
+        """From the summaries, if the file is damaged or gone."""
+        if not self._run.history_state.exists() and not self._files(MINUTES):
             return None
         with suppress(InputError, *UNDECODABLE):
             state = msgspec.json.decode(content := read_file(self._run.history_state), type=State)
             if all(_is_sound(one, content) for one in (state.total, *state.unwritten.values())):
                 return state
-        self._problems.append(f"{self._run.history_state} is damaged, so its last minute may be missing")
+        self._problems.append(
+            f"{self._run.history_state} is damaged or gone, so its last minute may be missing"
+        )
         hours = list(self._lines(HOURS, Period()))
         rest = Period(hours[-1].until_ns if hours else 0)
         minutes = [one for one in self._lines(MINUTES, rest) if one.since_ns >= rest.since_ns]

@@ -15,6 +15,8 @@ from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.records import Warned
 
 _SILENT_NS = 600 * 10**9  # some file systems show no locks to other hosts
+_OF_HISTORY = ("minutes-????????.jsonl", "hours-????????.jsonl", "gpu-*.bin", "gpu-*.old", "lock")
+_OF_GRAPHS = ("graphs-*-rank*.json.gz",)
 
 
 def make_room(run: RunDirectory, most_bytes: int) -> str | None:
@@ -43,7 +45,7 @@ def _our_runs(run: RunDirectory) -> Iterator[tuple[RunDirectory, Manifest]]:
         with suppress(InputError):
             manifest = read_manifest(one)
             is_own = not one.path.is_symlink() and one.processes.stat().st_uid == os.geteuid()
-            if one == run or (is_own and "gpuprof" in manifest.versions):
+            if one == run or (is_own and ("gpuprof" in manifest.versions or one.bootstrap_marker.exists())):
                 yield one, manifest
 
 
@@ -62,8 +64,9 @@ def _delete_run(run: RunDirectory, manifest: Manifest) -> None:
     if holds_newer_runs:  # it must stay a run, or the next would take its place
         _delete(list(run.processes.iterdir()))
         write_manifest(run, Manifest(warnings=[Warned("keep-disk", "--keep-disk has deleted this run")]))
-    with suppress(OSError):  # the user keeps other files there
-        run.path.rmdir()
+    for folder in (run.graph_captures, run.history, run.path):
+        with suppress(OSError):  # the user keeps other files there
+            folder.rmdir()
 
 
 def _paths_of(run: RunDirectory, manifest: Manifest) -> list[Path]:
@@ -71,14 +74,9 @@ def _paths_of(run: RunDirectory, manifest: Manifest) -> list[Path]:
     paths = [file for files in _captures_of(run, manifest) for file in files] + _inside(
         run, manifest.nsys_reports
     )
-    paths += [
-        run.timeline,
-        run.report,
-        run.rpd_database,
-        run.graph_captures,
-        run.history,
-        run.earlier_manifest,
-    ]
+    paths += [run.timeline, run.report, run.rpd_database, run.earlier_manifest, run.history_state]
+    for folder, patterns in ((run.history, _OF_HISTORY), (run.graph_captures, _OF_GRAPHS)):
+        paths += (file for pattern in patterns for file in folder.glob(pattern))
     return [*paths, run.processes, run.manifest]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -15,6 +16,7 @@ from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.settings.options import Settings
 
 _RESTART_S = 60
+_CRASHED = (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE)
 
 
 class Helper:
@@ -26,9 +28,12 @@ class Helper:
         self._process: subprocess.Popen[str] | None = None
         self._is_stopped, self._lock = False, threading.Lock()
         self._announced: set[str] = set()
+        self._samples_gpus = True
 
     def keep_running(self) -> None:
         is_running = self._process is not None and self._process.poll() is None
+        if self._process and self._samples_gpus and self._process.returncode in _CRASHED:
+            self._samples_gpus, self._restart_s = False, 0.0
         if not is_running and time.monotonic() > self._restart_s and self._has_work():
             with self._lock:
                 if not self._is_stopped:
@@ -55,6 +60,7 @@ class Helper:
             str(self._run.path),
             settings.metrics_file and str(settings.metrics_file),
             settings.keep_disk_bytes,
+            self._samples_gpus,
         ]
         search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(

@@ -1,6 +1,5 @@
 """The helper process. It ends with the process that started it, which shows its warnings."""
 
-import importlib
 import json
 import os
 import sys
@@ -11,14 +10,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gpuprof_auto.outside.files import open_private
-from gpuprof_auto.outside.health.sampling import Sampling
+from gpuprof_auto.outside.health.sampling import Sampling, local_devices
 from gpuprof_auto.outside.monitor.disk import make_room
 from gpuprof_auto.outside.monitor.schedule import Schedule
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.records import Warned, encode
 
 _SEARCH_EVERY, _ROOM_EVERY = 5, 10  # seconds
-_REFRESHING = "gpuprof_auto.outside.monitor.refreshing"
 
 
 class _Helping:
@@ -26,8 +24,11 @@ class _Helping:
         self._run, self._metrics_file, self._keep_disk_bytes = run, metrics_file, keep_disk_bytes
         self._warned: set[str] = set()
 
-    def work_while_child_of(self, parent_pid: int) -> None:
-        threading.Thread(target=self._sample, daemon=True).start()
+    def work_while_child_of(self, parent_pid: int, samples_gpus: bool) -> None:
+        if samples_gpus:
+            threading.Thread(target=self._sample, daemon=True).start()
+        elif local_devices(self._run):
+            self._warn("no-gpu-health", "the GPUs are no longer sampled, since the sampling process crashed")
         os.nice(10)  # this thread alone: the program comes first, but samples keep their time
         schedule = Schedule(self._run, is_eager=self._metrics_file is not None)
         for second in _seconds():
@@ -39,12 +40,11 @@ class _Helping:
                         self._warn("keep-disk", problem)
             with self._warning_of("no-history", "the history or the metrics could not be written"):
                 if schedule.is_due():
-                    refreshing = importlib.import_module(
-                        _REFRESHING
-                    )  # loads NumPy, which is no refresh's cost
+                    from gpuprof_auto.outside.monitor.refreshing import refresh_run  # loads NumPy
+
                     schedule.refresh_begins()
                     try:
-                        refreshing.refresh_run(self._run, self._metrics_file)
+                        refresh_run(self._run, self._metrics_file)
                     finally:
                         schedule.refresh_has_ended()
 
@@ -80,5 +80,5 @@ def _seconds() -> Iterator[int]:
 
 
 if __name__ == "__main__":
-    parent, folder, file, size = json.loads(sys.argv[1])
-    _Helping(RunDirectory(Path(folder)), file and Path(file), size).work_while_child_of(parent)
+    parent, folder, file, size, samples_gpus = json.loads(sys.argv[1])
+    _Helping(RunDirectory(Path(folder)), file and Path(file), size).work_while_child_of(parent, samples_gpus)

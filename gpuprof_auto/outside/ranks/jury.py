@@ -31,7 +31,7 @@ def judge_ranks(sources: Sources) -> Verdict:
         jury.add_log(logged)
     for _, processes in sources.traces():
         jury.add_traces(processes)
-    troubles = list(find_troubles(Gpus(sources).health(sources.period)))
+    troubles = list(find_troubles(Gpus(sources).health(sources.period), sources.members))
     return jury.verdict(troubles, tells_all_troubles=True)
 
 

@@ -126,7 +126,7 @@ class _Builder:
         period, history, gpus = self._coverage.period, self._coverage.history, Gpus(sources)
         hangs = [hang for hang in hangs_of(sources) if hang.overlaps(period)]
         health = history.gpus if history and history.gpus else gpus.health(period)
-        troubles = list(find_troubles(health))
+        troubles = list(find_troubles(health, sources.members))
         stalled, conditions = as_felt(blamed, self._step_counts)
         groups = [replace(group, longest=with_gpu(group.longest, gpus)) for group in group_stalls(stalled)]
         front_end = list(front_end_pauses(sources, logs))

@@ -33,8 +33,8 @@ class Ring:
 
     def pages_of(self, since_ns: int, until_ns: int) -> range:
         every = range(self.pages)
-        last = bisect_right(every, until_ns, key=self._time_of)
-        return every[bisect_left(every, max(since_ns, 1), key=self._time_of) : last + 1]
+        first = bisect_left(every, max(since_ns, 1), key=self._time_of)  # unused pages have the time 0
+        return every[first : bisect_right(every, max(until_ns, 0), key=self._time_of) + 1]
 
     def time_before(self, records: int, until_ns: int) -> int:
         """From when on it has about so many records up to `until_ns`. 0 if it has no more than that."""

@@ -1,5 +1,6 @@
 """Part of a run: how it is spelt, found in the rings, and answered."""
 
+import json
 import random
 from datetime import datetime
 
@@ -8,7 +9,7 @@ import pytest
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.period import Period, parse_length_ns, parse_time_ns
-from gpuprof_auto.outside.steps.reader import read_end_of_log, read_step_log
+from gpuprof_auto.outside.steps.reader import next_time, read_end_of_log, read_step_log
 from gpuprof_auto.outside.words import as_time
 from tests.support.programs import RunFolder
 from tests.support.scripted_server import ScriptedServer
@@ -117,6 +118,7 @@ def test_ranks_and_requests_take_a_period(tmp_path):
     ("flags", "words"),
     [
         (["--since", "2020-01-01", "--until", "2020-01-02"], "outside the run, which covers 2026-12-25"),
+        (["--until", "1970-01-01"], "the run is not before"),
         (["--since", "2026-12-26", "--until", "2026-12-25"], "is not before"),
         (["--since", "03:12", "--last", "1h"], "not both"),
         (["--last", "10"], "bad --last '10'"),
@@ -125,3 +127,16 @@ def test_ranks_and_requests_take_a_period(tmp_path):
 def test_a_bad_period_is_refused(tmp_path, flags, words):
     run = RunFolder(Log(np.full(50, 10)).write(tmp_path / "run"))
     assert words in run.gpuprof("report", *flags, expect=2).stderr
+
+
+def test_a_log_that_was_never_trimmed_begins_with_its_first_step(project):
+    """Its ring has many unused pages, which count as the oldest."""
+    project.write(
+        "main.py", "import time\ndef step(): pass\nprint(time.time_ns())\nfor _ in range(5000): step()"
+    )
+    variables = json.loads(
+        project.run("gpuprof", "env", "--json", "-o", "run", "--step-function=__main__:step").stdout
+    )
+    began_ns = int(project.run("python", "main.py", **variables).stdout)
+    (path,) = project.path.glob("run/processes/*/steps.ring")
+    assert began_ns < next_time(path, 0) < began_ns + 10**9

@@ -54,11 +54,28 @@ def test_the_oldest_captures_give_way_while_the_program_runs(project):
     project.write("main.py", "import torch", STEADY_LOOP)
     with project.serving(f"{STEADY_OPTIONS} --keep-disk 1kB --capture decode:2:repeat=3") as live:
         live.wait_for_steps()
-        eventually(lambda: [c["is_deleted"] for c in live.manifest["captures"]] == [True, True, False])
+        eventually(lambda: [c.get("is_deleted") for c in live.manifest["captures"]] == [True, True, None])
         run = live.end()
     assert run.trace_names == [run.manifest["captures"][2]["file"]]
     assert "--keep-disk has deleted 2 older traces" in run.stderr and run.warnings == ["keep-disk"]
     assert run.gpuprof("report").stderr == ""
+
+
+def test_the_users_files_stay_even_in_folders_that_have_our_names(project):
+    mine = [
+        project.write(f"here/{folder}/mine.json", "mine") for folder in ("history", "graph_capture_profile")
+    ]
+    first = run_in(project, "-o here --metrics-file m.prom")
+    assert (first / "history/state.json").exists()
+    run_in(project, "-o here --keep-disk 1MB")
+    assert list((first / "history").iterdir()) == mine[:1] and mine[1].exists()
+
+
+def test_the_summary_lists_no_capture_that_was_deleted_at_the_end(project):
+    project.write("main.py", "import torch", ONE_STEP, "for _ in range(9): step()")
+    run = project.profile(f"{STEADY_OPTIONS} --keep-disk 1kB --capture decode:2:repeat=3")
+    kept = [capture["file"] for capture in run.manifest["captures"] if not capture.get("is_deleted")]
+    assert run.trace_names == kept and len(kept) == 1
 
 
 @pytest.mark.parametrize("size", ["10", "10000", "0GB", "lots"])

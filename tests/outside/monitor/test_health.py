@@ -11,6 +11,7 @@ import pytest
 from gpuprof_auto.outside.health import samples
 from gpuprof_auto.outside.health.drivers import sampler_of
 from gpuprof_auto.rundir.layout import RunDirectory
+from gpuprof_auto.rundir.names import Rank
 from gpuprof_auto.rundir.records import DeviceFound
 from tests.support import nvml
 from tests.support.answers import ranks_of, report_of, sentence_of
@@ -51,10 +52,23 @@ def test_the_launcher_samples_the_gpu_that_the_worker_names(project, tmp_path):
 
 def test_a_gpu_that_cannot_be_found_costs_one_warning(project, tmp_path):
     project.write("main.py", ON_THE_DOUBLE, STEADY_LOOP)
-    with project.serving(STEADY_OPTIONS, **nvml.StandInGpus(tmp_path).variables) as live:
+    with project.serving(
+        STEADY_OPTIONS, **nvml.StandInGpus(tmp_path).variables, GPU_UUID=nvml.uuid_of(0)
+    ) as live:
         eventually((live.directory / "processes" / "warnings.jsonl").exists)
         run = live.end()
     assert (run.returncode, run.warnings) == (0, ["no-gpu-health"])
+
+
+def test_a_driver_that_crashes_leaves_the_metrics(project):
+    project.write("main.py", ON_THE_DOUBLE, STEADY_LOOP)
+    library = project.write("library/pynvml.py", "import ctypes\ndef nvmlInit(): ctypes.string_at(0)")
+    variables = {"PYTHONPATH": f"{library.parent}:{Path(__file__).parents[3]}", "GPU_UUID": nvml.uuid_of(0)}
+    with project.serving(f"{STEADY_OPTIONS} --metrics-file m.prom", **variables) as live:
+        eventually((live.directory / "processes" / "warnings.jsonl").exists)
+        (file := project.path / "m.prom").unlink(missing_ok=True)
+        eventually(file.exists)
+        assert live.end().warnings == ["no-gpu-health"]
 
 
 def test_amdsmi_is_asked_by_serial_number(monkeypatch):
@@ -98,6 +112,14 @@ def test_a_throttled_gpu_is_named_unless_that_is_usual(tmp_path, mhz, of_peers, 
     told = [finding.sentence for finding in report_of(run).findings if finding.kind == "gpu_health"]
     assert [sentence[: len(words or "")] for sentence in told] == ([words] if words else [])
     assert ("MHz" in " ".join(ranks_of(run).sentences)) == bool(words)
+
+
+def test_a_prefill_gpu_at_its_power_cap_is_not_compared_with_a_decode_one(tmp_path):
+    for number, (role, mhz) in enumerate([("prefill", 1500), ("decode", 1980)]):
+        Log(np.full(2000, 10.0), stage=role).write(tmp_path, Rank(number, role=role))
+        add_samples(tmp_path, number, np.full(20, mhz), samples.POWER_CAP)
+    report = report_of(tmp_path)
+    assert len(report.gpus) == 2 and "gpu_health" not in [finding.kind for finding in report.findings]
 
 
 def test_a_slow_rank_comes_with_its_physical_cause(tmp_path):

@@ -90,6 +90,25 @@ def test_watch_does_the_launchers_work(project, server):
     assert (run.directory / "report.html").exists()
 
 
+def test_a_restarted_server_gets_a_new_run_which_watch_waits_for(project):
+    project.write("engine.py", ENGINE)
+    steps = "import engine, time\nfor _ in range(5): engine.step()\ntime.sleep(1.5)"
+    project.write("worker.py", LOADING_PLUG_INS, "import torch", steps)
+    project.write("main.py", LOADING_PLUG_INS, steps, "import os; os.system('python worker.py')")
+    variables = {"GPUPROF_DIR": "run", "GPUPROF_STEP_FUNCTIONS": "engine:step", "GPUPROF_CAPTURE": "any:2"}
+    project.write("short.py", LOADING_PLUG_INS, steps)
+    project.run("python", "short.py", **variables)
+    with started(project, "gpuprof", "watch", "run") as watch:
+        assert "waiting for a run" in watch.stderr.readline()
+        project.run("python", "main.py", **variables)
+        watch.communicate(timeout=120)
+    first, (second,) = RunFolder(project.path / "run"), project.path.glob("run/2*")
+    assert (len(first.step_logs), len(RunFolder(second).manifest["ranks"])) == (1, 2)
+    assert RunFolder(second).trace_names[0][:13] == second.name[:13]
+    project.run("gpuprof-run", "-o", "run", "--keep-disk=1kB", "true")
+    assert not second.exists()
+
+
 def test_watch_tells_of_a_hang_and_the_examples_probe_fails_only_then(project, server):
     example = yaml.safe_load((Path(__file__).parents[3] / "examples/monitoring/kubernetes.yaml").read_text())
     pod, run = example["spec"]["template"]["spec"], RunFolder(project.path / "run")

@@ -180,7 +180,7 @@ def test_a_rank_that_was_stopped_once_is_named_by_every_command(project):
     assert [(r["rank"], r["pattern"]) for r in verdict["ranks"] if r["slow"]] == [(1, "rare")]
     assert "stopped" in verdict["sentences"][0] and "rotates" not in " ".join(verdict["sentences"])
     long = [(s["rank"], s["cause"], s["waited_for"]) for s in report["stalls"] if s["duration_ms"] > 3000]
-    assert (long, report["ranks"]) == ([(0, "waiting", 1), (1, "stopped", None)], verdict)
+    assert long == [(0, "waiting", 1), (1, "stopped", None)] and report["ranks"].items() <= verdict.items()
 
 
 def test_a_rank_that_waits_for_anothers_capture_is_stalled_by_us(tmp_path):

@@ -27,8 +27,8 @@ def install(kind="cuda", gpu=None):
     _replace(module, "device", gpu.on_device)
     _replace(module, "is_initialized", lambda: True)
     _replace(module, "get_device_name", lambda device=None: "NVIDIA H200")
-    uuid = os.environ.get("GPU_UUID", "00000000-0000-0000-0000-000000000000")
-    _replace(module, "get_device_properties", lambda device=None: SimpleNamespace(uuid=uuid))
+    known = {"uuid": os.environ["GPU_UUID"]} if "GPU_UUID" in os.environ else {}  # only then is NVML asked
+    _replace(module, "get_device_properties", lambda device=None: SimpleNamespace(**known))
     _replace(module, "device_count", lambda: 2)
     _replace(
         module, "memory_reserved", lambda device: sum(w.stream.startswith(f"{device}:") for w in gpu.work)
