@@ -3,6 +3,7 @@
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from secrets import token_hex
 
 import psutil
 import pytest
@@ -54,7 +55,7 @@ def ray_cluster(environment, folder):
     """Gives the variables for a program that uses it."""
     address, log = f"127.0.0.1:{free_port()}", folder / "ray.log"
     search_path = f"{sglang.STAND_INS / 'ray_node'}:{environment['PYTHONPATH']}"
-    variables = {"PYTHONPATH": search_path, "RAY_USAGE_STATS_ENABLED": "0"}
+    variables = {"PYTHONPATH": search_path, "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_TOKEN": token_hex(32)}
     command = [
         "ray",
         "start",
@@ -74,7 +75,8 @@ def ray_cluster(environment, folder):
             start_new_session=True,
         )
         try:
-            eventually(lambda: "Ray runtime started" in log.read_text())
+            eventually(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None)
+            assert node.poll() is None, log.read_text()
             yield [f"{name}={value}" for name, value in (variables | {"RAY_ADDRESS": address}).items()]
         finally:
             node.terminate()
