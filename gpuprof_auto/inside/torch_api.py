@@ -149,7 +149,7 @@ class PublicProfiler:
     """The slower way, for a torch that lacks the names above. It always records operators."""
 
     def __init__(self, options: ProfilerOptions) -> None:
-        names = ["CPU"] * options.cpu + ([options.device.upper()] if options.device else [])
+        names = (["CPU"] if options.cpu else []) + ([options.device.upper()] if options.device else [])
         self._profile = torch.profiler.profile(
             activities=[getattr(torch.profiler.ProfilerActivity, name) for name in names],
             with_stack=options.with_stack,

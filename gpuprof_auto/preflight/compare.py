@@ -44,7 +44,7 @@ class Preflight:
             elif rank.slow:
                 speeds = ", ".join(f"{test} {rank.relative_speed[test]:.2f}" for test in rank.slow_tests)
                 device = ", ".join(filter(None, [rank.device, rank.uuid, *rank.throttle_reasons]))
-                doubt = f"; {COPY_DOUBT}" * (rank.slow_tests == [COPY_TEST] and rank.device != "CPU")
+                doubt = f"; {COPY_DOUBT}" if rank.slow_tests == [COPY_TEST] and rank.device != "CPU" else ""
                 yield f"{who} ({device}) is slow in every round: {speeds} of the fastest{doubt}"
         yield from (f"rank {rank} never arrived" for rank in self.missing_ranks)
         if self.verdict == "healthy":

@@ -39,7 +39,7 @@ class Phases:
             return None
         details = _checked(self._details(*args, **kwargs)) if self._details else {}
         listed = " ".join(f"{key}={value}" for key, value in details.items())
-        if (label := self._span.title + f"[{listed}]" * bool(listed)) in self._under_way:
+        if (label := self._span.title + (f"[{listed}]" if listed else "")) in self._under_way:
             return None
         self._under_way.add(label)
         number, free_bytes = next(self._numbers) if is_recorded else None, accelerator.free_bytes()

@@ -75,7 +75,7 @@ def wrap_call(
         # With stacks on, torch's profiler reads `self` from every frame that runs the code of
         # Module.__call__. So it needs that name, and code that no other wrapper shares, or torch segfaults.
         name, parameters, arguments = "module_call", f"self, /, {parameters}", f"self, {arguments}"
-    shown = "*leading__, " * bool(leading) + arguments
+    shown = ("*leading__, " if leading else "") + arguments
     afterwards = "" if not result_scopes else _REPLACE if result_scopes[0].replaces_result else _NOTIFY
     wrap = _compile(name, parameters, arguments, shown, "", afterwards.format(shown=shown))
     return wrap(function, tuple(scopes), tuple(result_scopes), leading)
@@ -95,8 +95,8 @@ def wrap_call_in_span(function: Function, span: Scope) -> Function:
 def _parameters_and_arguments(code: CodeType) -> tuple[str, str]:
     names, rest, keywords = inspect.getargs(code)
     positional, keyword_only = names[: code.co_argcount], names[code.co_argcount :]
-    starred, double_starred = [f"*{rest}"] * bool(rest), [f"**{keywords}"] * bool(keywords)
-    parameters = [*positional, *(starred or ["*"] * bool(keyword_only)), *keyword_only, *double_starred]
+    starred, double_starred = [f"*{rest}"] if rest else [], [f"**{keywords}"] if keywords else []
+    parameters = [*positional, *(starred or ["*"] if keyword_only else []), *keyword_only, *double_starred]
     if code.co_posonlyargcount:
         parameters.insert(code.co_posonlyargcount, "/")
     arguments = [*positional, *starred, *(f"{name}={name}" for name in keyword_only), *double_starred]

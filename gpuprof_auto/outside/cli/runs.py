@@ -28,5 +28,5 @@ def name_newer_runs(paths: Iterable[Path]) -> None:
     for path in dict.fromkeys(paths):
         run = RunDirectory(path.parent if path.name == RunDirectory(path).manifest.name else path)
         if newer := [str(other.path) for other in reversed(run.newer_runs())]:
-            names = ", ".join(newer[:_MOST_NAMED]) + ", ..." * (len(newer) > _MOST_NAMED)
+            names = ", ".join(newer[:_MOST_NAMED]) + (", ..." if len(newer) > _MOST_NAMED else "")
             say(f"using the first run in {run.path}, not its {counted(len(newer), 'newer run')}: {names}")

@@ -193,8 +193,8 @@ def _why_not(found: Match | None, old: Steps, new: Steps) -> str:
 def _loads(steps: Steps) -> str:
     sizes = {"batch": steps.batch_size, "tokens": steps.tokens, "context": steps.context}
     ranges = [
-        f"{noun} {known.min()}" + f"-{known.max()}" * bool(np.ptp(known))
+        f"{noun} {known.min()}" + (f"-{known.max()}" if np.ptp(known) else "")
         for noun, size in sizes.items()
         if len(known := size[size >= 0])
     ]
-    return f"{len(steps)} steps" + f" ({', '.join(ranges)})" * bool(ranges)
+    return f"{len(steps)} steps" + (f" ({', '.join(ranges)})" if ranges else "")

@@ -66,9 +66,11 @@ def _probes(table: ProbeTable, version: str | None, sources: Sources) -> Check:
     found = f"{len(expected) - len(lacking)} of {counted(len(expected), 'probe')} found in the source"
     # An engine's table says where each target is defined; a user's may be inherited or re-exported.
     is_sure = table.engine is not None
-    lack = [
-        f"{'missing' if is_sure else 'not seen, so checked only in the run:'} {', '.join(lacking)}"
-    ] * bool(lacking)
+    lack = (
+        [f"{'missing' if is_sure else 'not seen, so checked only in the run:'} {', '.join(lacking)}"]
+        if lacking
+        else []
+    )
     status: Status = "ok" if not lacking else "failed" if is_sure else "unsure"
     return Check(
         "engines", table.engine or "your code", status, "; ".join(filter(None, [version, found, *lack]))

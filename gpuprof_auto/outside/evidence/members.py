@@ -26,10 +26,10 @@ class Member:
             return f"rank {self.rank.number} ({self.place})"
         role, axes = self.rank.role, replace(self.rank, role=None).label
         return (
-            f"{role} " * bool(role)
+            (f"{role} " if role else "")
             + f"rank {self.rank.number}"
-            + f" ({axes})" * (axes != f"TP-{self.rank.number}")
-            + f" of {self.place}" * (not self.is_of_first_job)
+            + (f" ({axes})" if axes != f"TP-{self.rank.number}" else "")
+            + ("" if self.is_of_first_job else f" of {self.place}")
         )
 
     @property

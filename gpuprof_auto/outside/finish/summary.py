@@ -125,7 +125,7 @@ def _steps(manifest: Manifest) -> Iterator[str]:
         source = (
             "" if worker.step_source in manifest.engines else f"; a step is a call of {worker.step_source}"
         )
-        inferred = "; stages inferred from the length of input_ids" * worker.stages_inferred
+        inferred = "; stages inferred from the length of input_ids" if worker.stages_inferred else ""
         alike.setdefault(counts + source + inferred, []).append(worker.rank)
     for text, ranks in alike.items():
         yield f"steps{_on_ranks(ranks, manifest)}: {text}"

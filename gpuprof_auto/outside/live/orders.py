@@ -173,7 +173,7 @@ def _new_id(run: RunDirectory, wanted: str) -> str:
     for line in lines_of(run.control):
         with suppress(ValueError):
             taken.add(control.parse(line).id)
-    return next(name for n in count(1) if (name := wanted[:58] + f"+{n}" * (n > 1)) not in taken)
+    return next(name for n in count(1) if (name := wanted[:58] + (f"+{n}" if n > 1 else "")) not in taken)
 
 
 def _worker(log: ProcessLog) -> WorkerReady:

@@ -57,7 +57,7 @@ class RankGroups:
         """Name and sort the processes. Returns the ranks' labels, in order."""
         groups = sorted(self._groups, key=lambda group: (group.role, group.origin.order))
         has_nodes = len({group.origin.node_name for group in groups}) > 1
-        labels = [g.label + f" on {g.origin.node_name}" * has_nodes for g in groups]
+        labels = [g.label + (f" on {g.origin.node_name}" if has_nodes else "") for g in groups]
         for group, label in zip(groups, labels, strict=True):
             for pid in sorted(group.pids, key=group.orders.__getitem__):
                 tracks.processes[group.pids[pid]] = Caption(

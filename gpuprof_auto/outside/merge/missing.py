@@ -44,6 +44,8 @@ def _by_gaps(origins: list[Origin]) -> str:
     tp, dp, pp = (range(max(axes.get(axis, 0) for axes in named) + 1) for axis in ("TP", "DP", "PP"))
     if len(tp) * len(dp) * len(pp) <= _LARGEST_GRID:
         seen = {(axes["TP"], axes.get("PP", 0)) for axes in named}
-        phrases += [f"TP-{t}" + f"-PP-{p}" * (len(pp) > 1) for p, t in product(pp, tp) if (t, p) not in seen]
+        phrases += [
+            f"TP-{t}" + (f"-PP-{p}" if len(pp) > 1 else "") for p, t in product(pp, tp) if (t, p) not in seen
+        ]
         phrases += [f"DP-{d}" for d in sorted(set(dp) - {axes.get("DP", 0) for axes in named})]
-    return ", ".join(phrases[:16]) + ", ..." * (len(phrases) > 16)
+    return ", ".join(phrases[:16]) + (", ..." if len(phrases) > 16 else "")

@@ -110,7 +110,7 @@ def _with_rare_losses(
 ) -> Opinion:
     worst, count, share = lost_ns.argmax(), np.count_nonzero(lost_ns), float(lost_ns.sum() / cycle_ns.sum())
     when = f"at step {numbers[worst]}" if count == 1 else f"in {count} steps, most at step {numbers[worst]}"
-    reason = ", while its process was stopped" * bool(2 * stopped_ns[worst] > lost_ns[worst])
+    reason = ", while its process was stopped" if 2 * stopped_ns[worst] > lost_ns[worst] else ""
     evidence = (
         f"its peers waited {in_ms(lost_ns.sum())} for it {when}{reason}, {share:.1%} of the time [{LOGS}]"
     )

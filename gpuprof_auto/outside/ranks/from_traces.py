@@ -138,7 +138,7 @@ def _hear(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool) ->
         cause = "load" if load else "device" if late is device else "host"
         numbers = steps[index].number[parts.step[index]] if is_by_step else None
         hearing.opinions.append(
-            slow(member, TRACES, late, cause, numbers, what + f": {reason}" * bool(reason))
+            slow(member, TRACES, late, cause, numbers, what + (f": {reason}" if reason else ""))
         )
     return hearing
 

@@ -83,7 +83,7 @@ def reach_verdict(members: list[Member], hearings: list[Hearing], unread: Sequen
     if slow:
         verdict, next_step = SLOW_RANK, _RARELY if slow[0].pattern == "rare" else _NEXT_STEPS[slow[0].cause]
         sentences = [_accuse(opinion) for opinion in slow[:_MOST_NAMED]]
-        sentences += [f"{len(slow) - _MOST_NAMED} more ranks are slow."] * (len(slow) > _MOST_NAMED)
+        sentences += [f"{len(slow) - _MOST_NAMED} more ranks are slow."] if len(slow) > _MOST_NAMED else []
     elif len(final) < 2:
         verdict, sentences = (
             NOT_ENOUGH_EVIDENCE,
@@ -138,7 +138,7 @@ def _weigh(opinions: list[Opinion]) -> Opinion:
 
 def _accuse(opinion: Opinion) -> str:
     member = opinion.member
-    where, cause = f" on {member.host}" * bool(member.host), f" ({opinion.cause})" * bool(opinion.cause)
+    where, cause = f" on {member.host}" if member.host else "", f" ({opinion.cause})" if opinion.cause else ""
     return f"R{member.name[1:]}{where} is slow{cause}: {opinion.evidence}."
 
 
@@ -152,7 +152,7 @@ def _reasons(doubtful: list[Opinion], absent: list[int], unread: Sequence[Path])
 def _doubts(final: list[Opinion], reasons: list[str]) -> list[str]:
     first = final[0]
     suspect = f"The first suspect is {first.member.name}, which lags its peers by {first.share:.0%}."
-    return [f"Not enough evidence: {'; '.join(reasons)}.", *[suspect] * (first.share > 0.05)]
+    return [f"Not enough evidence: {'; '.join(reasons)}.", *([suspect] if first.share > 0.05 else [])]
 
 
 def _absent(members: list[Member]) -> list[int]:

@@ -91,7 +91,8 @@ class StepLog:
         return [
             kind
             for kind in kinds
-            if kind not in ["device_steps", "results", "request_ids", "loads"] + ["idle_spans"] * was_idle
+            if kind
+            not in ["device_steps", "results", "request_ids", "loads"] + (["idle_spans"] if was_idle else [])
         ]
 
     def has_lost(self, kind: str) -> bool:

@@ -54,9 +54,11 @@ def convert(
     if bounds[0] and bounds[0].value and window.start_ns == WHOLE.start_ns:
         first_us = trace.time_range_ns()[0] // 1000
         notes.append(f"the start cuts nothing: times are on the trace's own clock, from {first_us} us")
-    notes += [f"replaced {output}"] * (is_unnamed and output.exists())
+    notes += [f"replaced {output}"] if is_unnamed and output.exists() else []
     slices = write_trace(trace, output, window, as_array=form == "array")
-    notes += ["no slice lies in that window: the trace is idle there"] * (not slices and window != WHOLE)
+    notes += (
+        ["no slice lies in that window: the trace is idle there"] if not slices and window != WHOLE else []
+    )
     return Written(output, slices, notes)
 
 

@@ -23,7 +23,7 @@ class TorchProfiler(Backend):
         device = accelerator.kind() if "GPU" in settings.activities else None
         if not cpu and not device:
             raise Unavailable("GPU activity was asked for, and this process uses no GPU")
-        self.activities = ("CPU",) * cpu + ("GPU",) * bool(device)
+        self.activities = (("CPU",) if cpu else ()) + (("GPU",) if device else ())
         self._path = piece.trace
         self._records = OpenRecords(journal)
         self._profiler = torch_api.new_profiler(
