@@ -230,7 +230,7 @@ def _run_directory(settings: Settings) -> RunDirectory | None:
         return None
     fuse = Fuse(Journal(), "the run directory", "cannot-write")
     if (run := fuse.call(create_dated_run, default_parent(os.environ))) is not None:
-        say(f"afterwards, get the traces with: gpuprof finish {run.path}")
+        say(f"afterwards, get the traces with: {run.command('finish')}")
     return run
 
 

@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from gpuprof_auto.outside.advice import AFTER_STALLS
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.files import appear_by_rename
 from gpuprof_auto.outside.hangs.history import present_hang
@@ -21,7 +22,6 @@ from gpuprof_auto.outside.history.store import MINUTES, State
 from gpuprof_auto.outside.history.summary import EDGES_NS, StageSums, StallSums, Summary
 from gpuprof_auto.outside.period import MINUTE_NS
 from gpuprof_auto.outside.requests.parts import PARTS
-from gpuprof_auto.outside.stalls.advice import AFTER_STALLS
 from gpuprof_auto.rundir.records import PieceWritten, Warned
 
 _CAUSES = sorted({*AFTER_STALLS, "capture"} - {"hang"})
@@ -185,8 +185,8 @@ def _ourselves(sources: Sources, state: State, is_live: bool) -> Iterator[Metric
 
 
 def _rank_of(name: str) -> str:
-    """Its number, after its role if it has one. Further servers in one run keep their whole name."""
-    found = re.fullmatch(r"(\w+ )?rank (\d+)( \([^ ]*\))?", name)
+    """Its number, after its role if it has one. Without a pid, of which a run may have any number."""
+    found = re.fullmatch(r"(\w+ )?rank (\d+)( \(.*\))?", name)
     return f"{found[1] or ''}{found[2]}" if found else name
 
 

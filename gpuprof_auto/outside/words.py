@@ -13,7 +13,12 @@ def as_ranges(numbers: Iterable[int]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def name_ranks(numbers: Iterable[int]) -> str:
+    distinct = set(numbers)
+    return f"{'rank' if len(distinct) == 1 else 'ranks'} {as_ranges(distinct)}"
 
 
 def name_of_records(kind: str) -> str:

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import re
+import shlex
 import socket
 import time
 from collections.abc import Mapping
@@ -227,6 +228,10 @@ class RunDirectory:
         path = self.processes / f"{time.time_ns():x}-{socket.gethostname()}-{os.getpid()}"
         path.mkdir()
         return ProcessFolder(path)
+
+    def command(self, name: str, *arguments: str) -> str:
+        """For a user to paste."""
+        return shlex.join(["gpuprof", name, str(self.path), *arguments])
 
     def process_folders(self) -> list[ProcessFolder]:
         """Oldest first. Without copies, whose names are of another form or add to the original's."""

@@ -52,7 +52,7 @@ def merged_name(prefix: str | None, capture_id: str, stage: str, role: str | Non
 
 def snapshot_name(trace: str, number: int) -> str:
     """Of the memory snapshot of a capture's first piece, and of any later one."""
-    return f"{trace.removesuffix(TRACE_SUFFIX)}-memory{f'.{number}' * (number > 1)}.pickle"
+    return trace.removesuffix(TRACE_SUFFIX) + (f"-memory.{number}.pickle" if number > 1 else "-memory.pickle")
 
 
 def _name(*parts: str | None) -> str:

@@ -135,7 +135,7 @@ def parse_step_functions(text: str) -> tuple[Probe, ...]:
 
 
 def read_table(path: Path, package: str | None = None) -> ProbeTable:
-    """A hook that begins with a dot is looked for in `package`."""
+    """A hook that begins with a dot is looked for in `package`. The caller's message names the file."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_TABLE_BYTES + 1)
@@ -144,11 +144,11 @@ def read_table(path: Path, package: str | None = None) -> ProbeTable:
         table = _parse_table(tomllib.loads(content.decode("utf-8-sig")))
         return replace(table, probes=tuple(_with_whole_hooks(probe, package) for probe in table.probes))
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+        raise InputError(f"cannot read it: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+        raise InputError("it is not UTF-8 text: save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(str(error)) from None
 
 
 def _parse_table(document: dict[str, Any]) -> ProbeTable:

@@ -25,7 +25,7 @@ class Window:
 
     def __str__(self) -> str:
         keys = [
-            f"{key}={value}{'x' * (key == 'slower')}"
+            f"{key}={value}{'x' if key == 'slower' else ''}"
             for key, default in _KEYS.items()
             if (value := getattr(self, key)) != default
         ]

@@ -61,7 +61,7 @@ class Listener:
             with self.path.open("rb") as file:
                 file.seek(self._read_bytes)
                 content = file.read(_MOST_BYTES_AT_ONCE)
-            whole = content.rfind(b"\n") + 1 or len(content) * (len(content) == _MOST_BYTES_AT_ONCE)
+            whole = content.rfind(b"\n") + 1 or (len(content) if len(content) == _MOST_BYTES_AT_ONCE else 0)
             self._read_bytes += whole
             if len(content) == _MOST_BYTES_AT_ONCE:
                 self.known_size = self._read_bytes

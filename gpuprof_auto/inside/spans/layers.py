@@ -48,7 +48,7 @@ class LayerSpans:
 
     def set_recording(self, piece: Settings | None) -> None:
         """The settings of the piece that is being recorded, if any."""
-        depth = piece.layers if piece else self._settings.layers * self._is_gated
+        depth = piece.layers if piece else self._settings.layers if self._is_gated else 0
         if depth and self.would_recompile:
             advice = "--layers would recompile this program now: give it when the run starts"
             self._journal.warn("activity-skipped", advice)

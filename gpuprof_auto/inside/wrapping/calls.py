@@ -96,7 +96,8 @@ def _parameters_and_arguments(code: CodeType) -> tuple[str, str]:
     names, rest, keywords = inspect.getargs(code)
     positional, keyword_only = names[: code.co_argcount], names[code.co_argcount :]
     starred, double_starred = [f"*{rest}"] if rest else [], [f"**{keywords}"] if keywords else []
-    parameters = [*positional, *(starred or ["*"] if keyword_only else []), *keyword_only, *double_starred]
+    separator = ["*"] if keyword_only and not rest else []
+    parameters = [*positional, *starred, *separator, *keyword_only, *double_starred]
     if code.co_posonlyargcount:
         parameters.insert(code.co_posonlyargcount, "/")
     arguments = [*positional, *starred, *(f"{name}={name}" for name in keyword_only), *double_starred]

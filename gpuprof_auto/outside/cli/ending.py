@@ -50,7 +50,7 @@ def end_run(
         with long_work():
             screen = _write_report(run, manifest, closing, is_hurried)
     if screen is not None:
-        say(f"wrote {run.report}; for the tables: gpuprof report {run.path}\n{screen}")
+        say(f"wrote {run.report}; for the tables: {run.command('report')}\n{screen}")
 
 
 def _close_history(run: RunDirectory, closing: Settings | None) -> None:

@@ -35,7 +35,7 @@ def env(as_json: bool, **flags: Any) -> None:
             say(
                 f"start the workers with nsys {shlex.join(nsys_options(run, bool(settings.windows)))} COMMAND"
             )
-        say(f"afterwards, get the traces with: gpuprof finish {shlex.quote(str(run.path))}")
+        say(f"afterwards, get the traces with: {run.command('finish')}")
     if as_json:
         click.echo(json.dumps(variables, indent=2))
     else:

@@ -95,10 +95,10 @@ def _finish(run: RunDirectory, returncode: int, settings: Settings, is_hurried: 
         else:
             say(f"warning: {run.path} is gone, and with it the step logs and captures [cannot-write]")
     except KeyboardInterrupt:
-        say(f"interrupted; to get the traces: gpuprof finish {run.path}")
+        say(f"interrupted; to get the traces: {run.command('finish')}")
     except Exception as error:
         _say_unfinished(run, str(error) or type(error).__name__)
 
 
 def _say_unfinished(run: RunDirectory, reason: str | None) -> None:
-    say(f"could not finish the run ({reason}); to try again: gpuprof finish {run.path}")
+    say(f"could not finish the run ({reason}); to try again: {run.command('finish')}")

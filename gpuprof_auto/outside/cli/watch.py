@@ -65,7 +65,7 @@ def watch(folder: Path, **flags: Any) -> None:
         _wait_for_end(run)
         is_hurried = False
     if _is_live(run):
-        say(f"stopped watching; the run goes on. Afterwards: gpuprof finish {run.path}")
+        say(f"stopped watching; the run goes on. Afterwards: {run.command('finish')}")
     else:
         end_run(run, closing=settings, is_hurried=is_hurried)
 

@@ -144,7 +144,9 @@ def _kernels_and_operators(old: list[Traced], new: list[Traced], stage: int) -> 
 
 
 def _whole_traces(old: list[Traced], new: list[Traced]) -> tuple[list[Part], list[Part]] | None:
-    old_weights, new_weights = ([1.0 * ~trace.lacks_kernels for trace in own] for own in (old, new))
+    old_weights, new_weights = (
+        [np.where(trace.lacks_kernels, 0.0, 1.0) for trace in own] for own in (old, new)
+    )
     has_both = all(any(weights.any() for weights in own) for own in (old_weights, new_weights))
     return _work(old, old_weights, new, new_weights) if has_both else None
 

@@ -53,7 +53,7 @@ class Side(Samples):
         is_usual = self._has_spans & (self.steps.cycle_ns <= _STALL_RATIO * self.median_ns[self.bucket])
         usual = np.bincount(self.bucket, is_usual, len(self.loads))[buckets]
         weights = np.zeros(sum(self._lengths))
-        weights[self._rows] = self.by_sample(buckets, weight / usual.clip(min=1)) * is_usual
+        weights[self._rows] = np.where(is_usual, self.by_sample(buckets, weight / usual.clip(min=1)), 0)
         return np.split(weights, np.cumsum(self._lengths)[:-1])
 
 

@@ -37,5 +37,5 @@ def _arguments(command: list[str]) -> dict[str, str]:
     for word in command:
         if word.startswith("--"):
             flag, _, word = word.partition("=")
-        values.setdefault(flag, []).extend([word] if bool(word) and word != flag else [])
+        values.setdefault(flag, []).extend([word] if word and word != flag else [])
     return {flag: " ".join(words) or "(given)" for flag, words in values.items()}

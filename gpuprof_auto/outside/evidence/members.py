@@ -1,6 +1,6 @@
 """Who is who, among the runs and traces that were given."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -19,18 +19,21 @@ class Member:
     place: Path
     is_of_first_job: bool = True  # among those of its role
     is_named: bool = True  # if not, its number is only its trace's place in order
+    pid: int | None = None  # where several servers of one rank share a run, as gunicorn's workers do
 
     @property
     def name(self) -> str:
         if not self.is_named:
             return f"rank {self.rank.number} ({self.place})"
         role, axes = self.rank.role, replace(self.rank, role=None).label
-        return (
-            (f"{role} " if role else "")
-            + f"rank {self.rank.number}"
-            + (f" ({axes})" if axes != f"TP-{self.rank.number}" else "")
-            + ("" if self.is_of_first_job else f" of {self.place}")
-        )
+        words = [role, f"rank {self.rank.number}"]
+        if axes != f"TP-{self.rank.number}":
+            words.append(f"({axes})")
+        if self.pid is not None:
+            words.append(f"(pid {self.pid})")
+        elif not self.is_of_first_job:
+            words.append(f"of {self.place}")
+        return " ".join(filter(None, words))
 
     @property
     def order(self) -> tuple[int, int]:
@@ -40,6 +43,15 @@ class Member:
     def replica(self) -> tuple[int, int]:
         """The same for ranks that run the same batches."""
         return self.job, (self.rank.dp or 0) if self.is_named else self.rank.number
+
+
+def absent_ranks(members: Iterable[Member]) -> list[int]:
+    present, expected = set(), set()
+    for member in members:
+        present.add(member.order)
+        expected.add((member.job, max(member.rank.world_size, member.rank.number)))
+    every = {(job, number) for job, size in expected for number in range(size)}
+    return sorted({number for _, number in every - present})
 
 
 class Leaders:
@@ -76,7 +88,7 @@ class Roster:
     def members(self) -> list[Member]:
         return sorted([*self._members.values(), *self._unnamed.values()], key=lambda member: member.order)
 
-    def member(self, place: Path, rank: Rank, host: str | None) -> Member:
+    def member(self, place: Path, rank: Rank, host: str | None, pid: int | None = None) -> Member:
         if (place, rank.label) not in self._members:
             job = self._jobs[index := self._find_job(place, rank)]
             while rank.number in job.numbers:  # in SGLang's own traces, each replica counts from 0
@@ -84,7 +96,7 @@ class Roster:
             job.labels.add(rank.label)
             job.numbers.add(rank.number)
             is_first = all(earlier.role != rank.role for earlier in self._jobs[:index])
-            self._members[place, rank.label] = Member(index, rank, host, place, is_first)
+            self._members[place, rank.label] = Member(index, rank, host, place, is_first, pid=pid)
         return self._members[place, rank.label]
 
     def unnamed(self, process: Hashable, file: Path, host: str | None) -> Member:

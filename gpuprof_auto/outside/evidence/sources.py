@@ -88,6 +88,7 @@ class Sources:
         self.unread: list[Path] = []  # traces outside any run
         self.graphs, self._roster = graphs or GraphLibrary(), Roster()
         paths = list({path.resolve(): path for given in paths for path in _runs_or_itself(given)}.values())
+        self.paths = paths
         self.runs = [self._read_run(RunDirectory(path)) for path in paths if _is_run(path)]
         self._loose = list(find_traces(path for path in paths if not _is_run(path)))
 
@@ -204,11 +205,16 @@ class Sources:
     def _read_run(self, directory: RunDirectory) -> Run:
         run = Run(directory, read_manifest(directory), [], [])
         self.problems += find_damage(directory, logs := read_journals(directory))
+        readies = filter(None, (process.last(WorkerReady) for process in logs))
+        lone_workers = Counter(ready.rank.label for ready in readies if ready.rank.world_size == 1)
         for process in logs:
             if ready := process.last(WorkerReady):
                 is_repeat = ready.rank.world_size == 1 and bool(run.workers)  # a server of its own
                 place = process.folder.path if is_repeat else directory.path
-                run.workers.append((self._roster.member(place, ready.rank, process.folder.host), process))
+                pid = process.folder.pid if lone_workers[ready.rank.label] > 1 else None
+                run.workers.append(
+                    (self._roster.member(place, ready.rank, process.folder.host, pid), process)
+                )
             else:
                 run.others.append(process)
         return run

@@ -51,7 +51,9 @@ class SpansOfSteps:
         bare_start_ns, bare_end_ns = spanned.end_ns[:-1], spanned.start_ns[1:]
         step_after = np.searchsorted(steps.start_ns, bare_end_ns).clip(max=len(steps) - 1)
         is_in_gap = (gaps[0][step_after] <= bare_start_ns) & (bare_end_ns <= gaps[1][step_after])
-        bare = np.bincount(step_after, measure(bare_start_ns, bare_end_ns) * is_in_gap, len(steps))
+        bare = np.bincount(
+            step_after, np.where(is_in_gap, measure(bare_start_ns, bare_end_ns), 0), len(steps)
+        )
         return Breakdown.of(
             self._names,
             np.r_[name, np.full(len(steps), len(self._names) - 1)],

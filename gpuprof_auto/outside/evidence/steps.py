@@ -81,7 +81,7 @@ class Steps:
             done_ns=done_ns,
             time_ns=done_ns - began_ns,
             lull_ns=(start_ns - free_ns).clip(0, columns["gap_ns"]),
-            tail_ns=(device_end_ns - np.maximum(launched_ns, began_ns)).clip(min=0) * is_on_device,
+            tail_ns=np.where(is_on_device, device_end_ns - np.maximum(launched_ns, began_ns), 0).clip(min=0),
             may_have_idled=(columns["stage"] == PREFILL) & (not reports_idleness),
         )
 
@@ -123,7 +123,9 @@ class Steps:
         """Without the drafts that were rejected."""
         is_counted = (self.stage == DECODE) & (self.produced >= 0)
         return np.where(
-            is_counted, self.produced, self.tokens - self.drafted.clip(min=0) * (self.stage == MIXED)
+            is_counted,
+            self.produced,
+            self.tokens - np.where(self.stage == MIXED, self.drafted.clip(min=0), 0),
         )
 
     @property

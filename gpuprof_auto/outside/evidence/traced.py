@@ -147,8 +147,11 @@ class _Reader:
         follows_idle = (np.diff(self._piece_at(start_ns), prepend=-1) != 0) | (stage == PREFILL)
         numbers, is_timed = self._known.step_numbers, ~self._lacks_kernels & (len(self._work) > 0)
         return Steps.of(
-            device_end_ns=np.maximum.accumulate(self._latest_by_step(self._work.end_ns) * is_timed)
-            * is_timed,
+            device_end_ns=np.where(
+                is_timed,
+                np.maximum.accumulate(np.where(is_timed, self._latest_by_step(self._work.end_ns), 0)),
+                0,
+            ),
             device_start_ns=self._first_work_ns(),
             launched_ns=self._latest_by_step(self._launch_ns),
             ready_ns=ready_ns,

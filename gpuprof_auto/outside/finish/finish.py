@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -52,7 +51,7 @@ def finish_locked_run(
     if damage:
         _keep_manifest(run)
     start = _with_exit_status(run, read_manifest(run), exit_status)
-    with _as_warning(run.graph_captures, damage):  # first, so that the merges can name their kernels
+    with _as_warning(run, run.graph_captures, damage):  # first, so that the merges can name their kernels
         publish_graph_captures(run, logs if does_long_work else [])
     published = Publisher(run).publish(logs if does_long_work else [], ended)
     deleted = set(map(os.fsdecode, _lines_or_none(run.deleted)))
@@ -78,14 +77,12 @@ def finish_locked_run(
     )
     if not does_long_work:
         left = "after SIGTERM there was no time for the timeline, or for the last captures and their merges"
-        warnings.append(
-            records.Warned("unfinished", f"{left}: run {shlex.join(['gpuprof', 'finish', str(run.path)])}")
-        )
+        warnings.append(records.Warned("unfinished", f"{left}: run {run.command('finish')}"))
     overwritten, timeline_since = start.overwritten, start.timeline_since
     if ended and does_long_work and (with_steps := [log for log in logs if log.has_step_log()]):
         from gpuprof_auto.outside.finish.timeline import write_timeline  # loads Arrow
 
-        with _as_warning(run.timeline, warnings):
+        with _as_warning(run, run.timeline, warnings):
             unreadable, overwritten, timeline_since = write_timeline(run, with_steps)
             warnings += unreadable
     nsys_reports = collect_nsys_reports(run, warnings) if ended and does_long_work else start.nsys_reports
@@ -112,7 +109,7 @@ def finish_locked_run(
         preflight=read_preflight(logs, start.recorded_settings().preflight_threshold),
         warnings=list(dict.fromkeys(warnings)),
     )
-    with _as_warning(run.manifest, manifest.warnings):
+    with _as_warning(run, run.manifest, manifest.warnings):
         write_manifest(run, manifest)
     return manifest
 
@@ -152,13 +149,13 @@ def _with_exit_status(run: RunDirectory, manifest: Manifest, exit_status: int | 
 
 
 @contextmanager
-def _as_warning(path: Path, warnings: list[records.Warned]) -> Iterator[None]:
+def _as_warning(run: RunDirectory, path: Path, warnings: list[records.Warned]) -> Iterator[None]:
     """On a full disk there is still a summary to give."""
     try:
         yield
     except OSError as error:
         remedy = "make room" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "mend that"
-        message = f"cannot write {path.name} ({error.strerror}): {remedy}, then run gpuprof finish"
+        message = f"cannot write {path.name} ({error.strerror}): {remedy}, then run {run.command('finish')}"
         warnings.append(records.Warned("cannot-write", message))
 
 

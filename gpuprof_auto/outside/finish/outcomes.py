@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gpuprof_auto.outside.finish.journals import CaptureLog, ProcessLog, WindowLog
 from gpuprof_auto.outside.finish.manifest import CaptureOutcome
 from gpuprof_auto.outside.finish.publish import Published
-from gpuprof_auto.outside.words import moment
+from gpuprof_auto.outside.words import counted, moment
 from gpuprof_auto.rundir.records import Warned, WorkerReady
 from gpuprof_auto.rundir.tally import StageTotals
 from gpuprof_auto.settings.windows import Window
@@ -77,7 +77,7 @@ def _why_no_more(log: ProcessLog, armed: WindowLog) -> str:
     if any(warning.name == "other-profiler" for warning in log.every(Warned)):
         return "another torch profiler was running"
     if window.slower and all(capture.ended for capture in armed.captures):
-        return f"no {'further ' * bool(armed.captures)}step took {window.slower} times its expected time"
+        return f"no {'further ' if armed.captures else ''}step took {window.slower} times its expected time"
     return _ran_out(window, log.totals())
 
 
@@ -102,7 +102,7 @@ def unmet_condition(window: Window, totals: Mapping[str, StageTotals]) -> str | 
 def _ran_out(window: Window, totals: Mapping[str, StageTotals]) -> str:
     steps = sum(total.steps for total in _matching(window, totals))
     stage = "" if window.stage == "any" else f"{window.stage} "
-    return f"the run ended after {steps} {stage}step{'s' * (steps != 1)}, with no more for this window"
+    return f"the run ended after {counted(steps, f'{stage}step')}, with no more for this window"
 
 
 def _matching(window: Window, totals: Mapping[str, StageTotals]) -> list[StageTotals]:

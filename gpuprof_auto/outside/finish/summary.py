@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from gpuprof_auto.outside.finish.manifest import CaptureOutcome, Manifest
-from gpuprof_auto.outside.words import as_ranges, counted, name_of_records
+from gpuprof_auto.outside.words import as_ranges, counted, in_time, name_of_records, name_ranks
 from gpuprof_auto.rundir.layout import RunDirectory
 
 _MOST_LINES = 20  # of one kind
 _NO_PYTHON = (
     "nothing was profiled: no Python process loaded gpuprof. It has to be installed in the program's own"
     " environment, and the program must keep PYTHONPATH and not run under python -I, -E or -S."
-    " If it was left running in the background, use gpuprof finish when it ends"
+    " If it was left running in the background, then once it ends: "
 )
 _NO_STEPS = (
     "no steps were found: no known engine ran a batch and no torch module was called."
@@ -23,7 +23,7 @@ _NO_STEPS = (
 
 def summarize(run: RunDirectory, manifest: Manifest) -> list[str]:
     if not run.bootstrap_marker.exists() and not run.process_folders():
-        return [_NO_PYTHON]
+        return [_NO_PYTHON + run.command("finish")]
     if not manifest.ranks and (nested := [w.message for w in manifest.warnings if w.name == "nested-run"]):
         return nested
     lines = [
@@ -94,10 +94,11 @@ def _describe_capture(capture: CaptureOutcome) -> str:
         f"{count} {stage}" for stage, count in Counter(s.stage for s in capture.steps).items()
     )
     files = ", ".join(filter(None, [capture.file, *capture.other_files]))
-    pieces = f" in {capture.pieces} pieces" if capture.pieces > 1 else ""
+    breaks = f" with {counted(capture.pieces - 1, 'break')} in the recording" if capture.pieces > 1 else ""
     return (
-        f"{files or capture.window}: {stages} step{'s' * (len(capture.steps) != 1)}"
-        f" ({as_ranges(step.number for step in capture.steps)}){pieces}, paused {capture.pause_ms:.1f} ms"
+        f"{files or capture.window}: {stages} {'step' if len(capture.steps) == 1 else 'steps'}"
+        f" ({as_ranges(step.number for step in capture.steps)}){breaks},"
+        f" paused the program for {in_time(capture.pause_ms * 1e6)}"
     ) + "".join(f"; {repair}" for repair in capture.repairs)
 
 
@@ -119,16 +120,19 @@ def _engines(manifest: Manifest) -> Iterator[str]:
 def _steps(manifest: Manifest) -> Iterator[str]:
     if not manifest.ranks:
         yield _NO_STEPS
-    alike: dict[str, list[int]] = {}
+    lone_workers = Counter(worker.role for worker in manifest.ranks if worker.world_size == 1)
+    alike: dict[tuple[str, str], list[int]] = {}
     for worker in manifest.ranks:
         counts = ", ".join(f"{count} {stage}" for stage, count in worker.steps.items()) or "none"
         source = (
             "" if worker.step_source in manifest.engines else f"; a step is a call of {worker.step_source}"
         )
         inferred = "; stages inferred from the length of input_ids" if worker.stages_inferred else ""
-        alike.setdefault(counts + source + inferred, []).append(worker.rank)
-    for text, ranks in alike.items():
-        yield f"steps{_on_ranks(ranks, manifest)}: {text}"
+        shares_its_rank = worker.world_size == 1 and lone_workers[worker.role] > 1
+        who = f" of pid {worker.pid}" if shares_its_rank else ""
+        alike.setdefault((who, counts + source + inferred), []).append(worker.rank)
+    for (who, text), ranks in alike.items():
+        yield f"steps{who or _on_ranks(ranks, manifest)}: {text}"
 
 
 def _overwritten(manifest: Manifest) -> Iterator[str]:
@@ -143,7 +147,7 @@ def _overwritten(manifest: Manifest) -> Iterator[str]:
         text = f"its oldest {kinds} are overwritten{begins}"
         alike.setdefault(text, []).extend([] if log.rank is None else [log.rank])
     for text, ranks in alike.items():
-        yield f"the step log came round{_on_ranks(ranks, manifest)}: {text}; --step-log-size keeps more"
+        yield f"the step log is full{_on_ranks(ranks, manifest)}: {text}; --step-log-size keeps more"
 
 
 def _captures(manifest: Manifest) -> Iterator[str]:
@@ -177,7 +181,7 @@ def _captures(manifest: Manifest) -> Iterator[str]:
     if any("MEM" in capture.activities for capture in manifest.captures):
         yield "open a snapshot at https://pytorch.org/memory_viz"
     if not manifest.captures and not manifest.nsys_reports:
-        yield "no capture was asked for: add --capture prefill:2,decode:5, or use gpuprof capture meanwhile"
+        yield "no capture was asked for: for kernels and operators, add --capture prefill:2,decode:5"
 
 
 def _phases(manifest: Manifest) -> Iterator[str]:
@@ -199,7 +203,7 @@ def _phases(manifest: Manifest) -> Iterator[str]:
         memory = f" ({'freed' if freed_bytes > 0 else 'took'} {abs(freed_bytes) / 1e9:.1f} GB)"
         group, _, part = name.rpartition(".")
         by_group.setdefault(group, []).append(
-            f"{part} {duration_ms / 1000:.1f} s" + memory * bool(freed_bytes)
+            f"{part} {duration_ms / 1000:.1f} s" + (memory if freed_bytes else "")
         )
     yield from (f"{group or 'phases'}: {', '.join(parts)}" for group, parts in by_group.items())
 
@@ -215,4 +219,4 @@ def _nsys(run: RunDirectory, manifest: Manifest) -> Iterator[str]:
 def _on_ranks(ranks: list[int], manifest: Manifest) -> str:
     if not ranks or len(manifest.ranks) < 2:
         return ""
-    return f" on rank{'s' * (len(set(ranks)) > 1)} {as_ranges(ranks)}"
+    return f" on {name_ranks(ranks)}"

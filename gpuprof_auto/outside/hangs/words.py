@@ -4,7 +4,7 @@ from gpuprof_auto.outside.hangs import record as reasons
 from gpuprof_auto.outside.hangs.position import Position
 from gpuprof_auto.outside.hangs.verdict import Verdict
 from gpuprof_auto.outside.ranks.peers import partition
-from gpuprof_auto.outside.words import as_ranges
+from gpuprof_auto.outside.words import name_ranks
 
 _MOST_PLACES = 4
 _STATES = {
@@ -34,10 +34,6 @@ _NEXT_STEPS = {
     reasons.ALL_STUCK: "Look for what they share, such as the network, a file system or a lock.",
     reasons.UNSEEN: "Give the folders of all nodes to gpuprof status, to see which rank it is.",
 }
-
-
-def name_ranks(numbers: list[int]) -> str:
-    return f"rank{'s' if len(numbers) > 1 else ''} {as_ranges(numbers)}"
 
 
 def next_step_of(reason: str, pid: int, host: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gpuprof_auto.outside.advice import with_commands
 from gpuprof_auto.outside.evidence.members import Leaders
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.health.answer import Health
@@ -81,7 +82,7 @@ def read_summaries(sources: Sources, period: Period) -> list[Summary]:
     return [sum(alike[1:], alike[0]) for alike in partition(found, lambda one: one.since_ns // MINUTE_NS)]
 
 
-def describe_history(summaries: Sequence[Summary]) -> History:
+def describe_history(summaries: Sequence[Summary], sources: Sources) -> History:
     total = sum(summaries[1:], summaries[0])
     longest = {stall.cause: stall for stall in reversed(total.worst_stalls)}
     groups = [
@@ -102,7 +103,7 @@ def describe_history(summaries: Sequence[Summary]) -> History:
             percentiles_of(total.requests.first_token),
             percentiles_of(total.requests.between_tokens),
             {part: as_ms(ns) for part, ns in total.requests.parts_ns.items()},
-            sorted(requests, key=lambda request: -request.total_ms)[:_MOST_LISTED],
+            with_commands(sorted(requests, key=lambda request: -request.total_ms)[:_MOST_LISTED], sources),
         ),
         lateness={
             name: round(own.late_ns / max(own.compared_ns, 1), 4) for name, own in total.lateness.items()

@@ -81,7 +81,7 @@ def cover(sources: Sources, asked: Period = WHOLE_RUN, detail: Detail = REPORT) 
         as_time(steps_ns) if steps_ns <= period.until_ns else None,
         sentence,
     )
-    return Coverage(part, asked, covered, summaries, describe_history(told) if told else None)
+    return Coverage(part, asked, covered, summaries, describe_history(told, sources) if told else None)
 
 
 def _starts_of_steps(sources: Sources, period: Period, detail: Detail) -> tuple[int, int]:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from datetime import datetime
 
+from gpuprof_auto.outside.advice import AFTER_STALLS
 from gpuprof_auto.outside.history.answer import History
 from gpuprof_auto.outside.history.changes import Change
 from gpuprof_auto.outside.report.finding import Finding
-from gpuprof_auto.outside.stalls.advice import AFTER_STALLS
 from gpuprof_auto.outside.tables import Table
 from gpuprof_auto.outside.words import counted, in_time
 

@@ -46,6 +46,8 @@ def prepare_run(
         "GPUPROF_DIR": str(run.path),
         **variables,
         **preloads,
+        # At any lower level, torch's profiler prints a line as each capture starts and stops.
+        "KINETO_LOG_LEVEL": environ.get("KINETO_LOG_LEVEL", "6"),
         "PYTHONPATH": with_bootstrap(environ.get("PYTHONPATH", "")),
     }
 

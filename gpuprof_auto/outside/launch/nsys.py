@@ -40,7 +40,7 @@ def find_nsys(environ: Mapping[str, str]) -> str:
 
 def nsys_options(run: RunDirectory, has_windows: bool) -> list[str]:
     output = str(run.nsys_stem).replace("%", "%%")
-    return ["profile", *_FLAGS, *_WINDOW_FLAGS * has_windows, f"--output={output}"]
+    return ["profile", *_FLAGS, *(_WINDOW_FLAGS if has_windows else ()), f"--output={output}"]
 
 
 def nsys_command(environ: Mapping[str, str], run: RunDirectory, has_windows: bool) -> list[str]:

@@ -11,7 +11,7 @@ from gpuprof_auto.outside import progress
 from gpuprof_auto.outside.files import lines_of, locked
 from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
 from gpuprof_auto.outside.finish.manifest import read_manifest
-from gpuprof_auto.outside.words import as_ranges
+from gpuprof_auto.outside.words import name_ranks
 from gpuprof_auto.rundir import control
 from gpuprof_auto.rundir.layout import RunDirectory, timestamp
 from gpuprof_auto.rundir.records import RequestDeclined, WindowsArmed, WorkerReady
@@ -34,8 +34,8 @@ class Request:
 def describe_ranks(logs: list[ProcessLog]) -> str:
     numbers: dict[str, list[int]] = {}
     for rank in (_worker(log).rank for log in logs):
-        numbers.setdefault(f"{rank.role} rank" if rank.role else "rank", []).append(rank.number)
-    return " and ".join(f"{word}{'s' * (len(own) > 1)} {as_ranges(own)}" for word, own in numbers.items())
+        numbers.setdefault(f"{rank.role} " if rank.role else "", []).append(rank.number)
+    return " and ".join(role + name_ranks(own) for role, own in numbers.items())
 
 
 def live_workers(run: RunDirectory) -> list[ProcessLog]:
@@ -61,7 +61,7 @@ def arm(run: RunDirectory, settings: Settings, variables: dict[str, str]) -> Req
             control.send(run.control, control.Stop(request_id))
             if not declined:
                 raise InputError(
-                    f"{describe_ranks(silent)} did not answer in {_ANSWER_S} s: see gpuprof status"
+                    f"{describe_ranks(silent)} did not answer in {_ANSWER_S} s: see {run.command('status')}"
                 )
             if not all(record.is_late for record in declined):
                 raise InputError(f"the run declined: {declined[0].reason}")
@@ -106,7 +106,7 @@ def _chosen_workers(run: RunDirectory, settings: Settings) -> list[ProcessLog]:
     for log in workers:
         if armed := [window for window in log.open_windows() if window.request is not None]:
             windows = ",".join(str(window.window) for window in armed)
-            raise InputError(f"{windows} is still armed: wait for it, or end it with gpuprof stop {run.path}")
+            raise InputError(f"{windows} is still armed: wait for it, or end it with {run.command('stop')}")
     chosen = [log for log in workers if settings.ranks is None or _worker(log).rank.number in settings.ranks]
     if not chosen:
         raise InputError(f"--ranks names none of the live ones, which are {describe_ranks(workers)}")
@@ -139,7 +139,8 @@ def _start_steps(workers: list[ProcessLog], notice_s: float) -> dict[str, int]:
         return [max(sum(t.steps for t in m.totals().values()) for m in g) for g in groups.values()]
 
     earlier = latest_steps()
-    time.sleep(notice_s * any(len(members) > 1 for members in groups.values()))
+    if any(len(members) > 1 for members in groups.values()):
+        time.sleep(notice_s)
     return {
         log.folder.path.name: now + (now - before) + 1 if len(members) > 1 else 0
         for members, before, now in zip(groups.values(), earlier, latest_steps(), strict=True)

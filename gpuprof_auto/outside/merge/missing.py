@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from gpuprof_auto.outside.traces.origin import Origin
-from gpuprof_auto.outside.words import as_ranges
+from gpuprof_auto.outside.words import name_ranks
 
 _LARGEST_GRID = 10**5
 
@@ -31,7 +31,7 @@ def _by_world_size(origins: list[Origin]) -> str:
         size = max(origin.world_size or (origin.number or 0) + 1 for origin in members)
         if absent := set(range(min(size, _LARGEST_GRID))) - {origin.number for origin in members}:
             world = "" if replica is None else f" in DP-{replica}"
-            phrases.append(f"rank{'s' * (len(absent) > 1)} {as_ranges(absent)} of {size}{world}")
+            phrases.append(f"{name_ranks(absent)} of {size}{world}")
     return ", ".join(phrases)
 
 

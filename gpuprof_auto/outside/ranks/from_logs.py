@@ -88,7 +88,7 @@ def compare_logs(logs: list[RankLog]) -> Hearing | None:
     excess_ns, is_blind = group.excess()
     rare_ns, cycle_ns = group.rare_losses(excess_ns), np.median(group.cycle_ns, axis=0)
     is_usual = ~rare_ns.any(axis=0)
-    judged, rotating_ns = judge_group(excess_ns * is_usual, cycle_ns, HOST_THRESHOLD)
+    judged, rotating_ns = judge_group(np.where(is_usual, excess_ns, 0), cycle_ns, HOST_THRESHOLD)
     hearing = Hearing(rotating_ns=rotating_ns)
     for index, (log, late) in enumerate(zip(logs, judged, strict=True)):
         if late.pattern is None:
@@ -100,7 +100,7 @@ def compare_logs(logs: list[RankLog]) -> Hearing | None:
             continue
         load = more_load([log.steps for log in logs], group.rows, index, late)
         reason = load or _where(logs, index, late.excess_ns * (1 - late.first / len(numbers)), is_blind)
-        what = f"its peers wait for it AMOUNT{': ' * bool(reason)}{reason}"
+        what = "its peers wait for it AMOUNT" + (f": {reason}" if reason else "")
         hearing.opinions.append(slow(log.member, LOGS, late, "load" if load else "host", numbers, what))
     return hearing
 
@@ -174,7 +174,9 @@ class _Group:
         launches_late_ns = over_peers(own_ns - self._matrix(log.steps.tail_ns for log in self._logs))
         is_launch_bound = self._matrix(log.steps.is_launch_bound for log in self._logs) > 0
         return np.asarray(
-            np.maximum(starts_late_ns, np.where(is_launch_bound, launches_late_ns, -np.inf)) * is_known
+            np.where(
+                is_known, np.maximum(starts_late_ns, np.where(is_launch_bound, launches_late_ns, -np.inf)), 0
+            )
         )
 
     def _meets_within_steps(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from gpuprof_auto.outside.advice import with_commands
 from gpuprof_auto.outside.evidence.activity import Logged, Traced
 from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.sources import Sources
@@ -70,11 +71,12 @@ class Jury:
         names = {m.name for m in self._sources.members if (m.rank.number, str(m.place)) in slow}
         told = [trouble for trouble in troubles if tells_all_troubles or trouble.rank_name in names]
         advice = [trouble.next_step for trouble in told if trouble.rank_name in names or not slow]
-        return replace(
+        verdict = replace(
             verdict,
             sentences=verdict.sentences + [trouble.sentence for trouble in told],
             next_step=advice[0] if advice else verdict.next_step,
         )
+        return with_commands([verdict], self._sources)[0]
 
     def lateness_by_logs(self) -> dict[Member, float]:
         """The share of the time for which its peers waited, for each rank that steps with others."""

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuprof_auto.outside.evidence.members import Member
+from gpuprof_auto.outside.evidence.members import Member, absent_ranks
 from gpuprof_auto.outside.ranks.opinions import LOGS, PREFLIGHT, TRACES, Hearing, Opinion
-from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.tables import Cell, Table
 from gpuprof_auto.outside.words import as_ranges, counted, in_ms
 
@@ -15,14 +14,14 @@ SLOW_RANK, HEALTHY, NOT_ENOUGH_EVIDENCE = "slow_rank", "healthy", "not_enough_ev
 
 _NO_PEER = "no other rank of the same pipeline stage and role has steps or collectives to compare with"
 _UNNAMED = "the traces do not tell their ranks, so some may be missing or be of other runs"
-_CAPTURE = "Capture 20 steps on every rank: gpuprof capture RUN decode:20, or --capture any:20."
+_CAPTURE = "Capture 20 steps on every rank: gpuprof capture RUN any:20"
 _NEXT_STEPS = {
     "device": "Drain that GPU, and check its clocks with gpuprof preflight.",
     "host": "Look at what else runs on its cores, and at its NUMA binding; its GPU is not the cause.",
     "load": "Balance the requests; the hardware is not the cause.",
     None: f"To tell its GPU from its host: {_CAPTURE[0].lower()}{_CAPTURE[1:]}",
 }
-_RARELY = "Otherwise it keeps up, so look at those moments: gpuprof report RUN lists them as stalls."
+_RARELY = "Otherwise it keeps up, so look at those moments, which are listed as stalls: gpuprof report RUN"
 _MOST_NAMED = 8
 
 
@@ -39,6 +38,7 @@ class RankVerdict:
     pattern: str | None
     since_step: int | None
     evidence: str
+    pid: int | None = None  # where several processes have this rank
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,14 @@ class Verdict:
                 r.rank,
                 r.label,
                 r.host,
-                r.path * has_jobs,
+                f"pid {r.pid}" if r.pid else r.path if has_jobs else None,
                 100.0 * r.excess_share,
                 r.cost_ms_per_step or None,
                 r.cause,
             ]
             for r in self.ranks
         ]
-        headers = ["rank", "label", "host", "path", "% over peers", "cost, ms a step", "cause"]
+        headers = ["rank", "label", "host", "which", "% over peers", "cost, ms a step", "cause"]
         return Table("Ranks, the most suspect first", headers, rows if len(rows) > 1 else [])
 
 
@@ -83,7 +83,8 @@ def reach_verdict(members: list[Member], hearings: list[Hearing], unread: Sequen
     if slow:
         verdict, next_step = SLOW_RANK, _RARELY if slow[0].pattern == "rare" else _NEXT_STEPS[slow[0].cause]
         sentences = [_accuse(opinion) for opinion in slow[:_MOST_NAMED]]
-        sentences += [f"{len(slow) - _MOST_NAMED} more ranks are slow."] if len(slow) > _MOST_NAMED else []
+        if len(slow) > _MOST_NAMED:
+            sentences.append(f"{len(slow) - _MOST_NAMED} more ranks are slow.")
     elif len(final) < 2:
         verdict, sentences = (
             NOT_ENOUGH_EVIDENCE,
@@ -93,10 +94,14 @@ def reach_verdict(members: list[Member], hearings: list[Hearing], unread: Sequen
     elif not all(member.is_named for member in members):
         verdict, sentences = NOT_ENOUGH_EVIDENCE, _doubts(final, [_UNNAMED])
         next_step = "Put each trace's rank in its name or folder, as in rank3.pt.trace.json or rank3/."
-    elif reasons := _reasons(doubtful, _absent(members), unread):
+    elif reasons := _reasons(doubtful, absent_ranks(members), unread):
         verdict, sentences = NOT_ENOUGH_EVIDENCE, _doubts(final, reasons)
         has_peers = any(opinion.doubt != _NO_PEER for opinion in doubtful)
-        next_step = _CAPTURE if has_peers or not doubtful else f"{_CAPTURE} Or run gpuprof preflight."
+        next_step = (
+            _CAPTURE
+            if has_peers or not doubtful
+            else f"Run gpuprof preflight, or {_CAPTURE[0].lower()}{_CAPTURE[1:]}"
+        )
     else:
         basis = " and ".join(sorted({opinion.source for opinion in final}))
         verdict, sentences = (
@@ -155,15 +160,6 @@ def _doubts(final: list[Opinion], reasons: list[str]) -> list[str]:
     return [f"Not enough evidence: {'; '.join(reasons)}.", *([suspect] if first.share > 0.05 else [])]
 
 
-def _absent(members: list[Member]) -> list[int]:
-    return [
-        number
-        for job in partition(members, lambda member: member.job)
-        for number in set(range(max(job[0].rank.world_size, *(member.rank.number for member in job))))
-        - {member.rank.number for member in job}
-    ]
-
-
 def _entry(opinion: Opinion) -> RankVerdict:
     member = opinion.member
     cost_ns = opinion.cost_ns if opinion.is_slow else 0
@@ -179,4 +175,5 @@ def _entry(opinion: Opinion) -> RankVerdict:
         pattern=opinion.pattern,
         since_step=opinion.since_step,
         evidence=opinion.evidence or opinion.doubt or f"in step with its peers [{opinion.source}]",
+        pid=member.pid,
     )

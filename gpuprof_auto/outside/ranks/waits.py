@@ -46,7 +46,7 @@ def _waits_between(by_rank: list[Kernels], meetings: list[Kernels]) -> dict[str,
             # Each rank is set against the one that waits least, since only some of them may meet in it.
             shortest = length_ns.sum(axis=1).argmin()
             apart_ns, differs_ns = abs(every - every[shortest]), abs(length_ns - length_ns[shortest])
-            waited_ns = (differs_ns * (apart_ns[..., 1] < _TOGETHER * apart_ns[..., 0])).sum(axis=1)
+            waited_ns = differs_ns.sum(axis=1, where=apart_ns[..., 1] < _TOGETHER * apart_ns[..., 0])
             if (waited_ns > np.maximum(differs_ns.sum(axis=1) / 2, least_ns)).any():
                 found[name] = float(waited_ns.sum())
     return found

@@ -147,5 +147,5 @@ def _is_in_others(file: Path, beside: set[str]) -> bool:
 
 def _advice(run: RunDirectory) -> str:
     if any(run.processes.glob("*/piece-*")):
-        return f"first run gpuprof finish {run.path}"
+        return f"first run {run.command('finish')}"
     return "capture some with --capture" if run.processes.is_dir() else "give a folder that does"

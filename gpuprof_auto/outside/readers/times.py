@@ -134,7 +134,7 @@ def _usual_lengths_ns(trace: Trace, is_work: Column) -> Column:
         events = events[is_work[batch] & (events.duration_ns > 0)]
         sums += np.bincount(events.name, np.log(events.duration_ns), len(sums))
         counts += np.bincount(events.name, minlength=len(sums))
-    return np.asarray(np.exp(sums / counts.clip(min=1)) * (counts > 0))
+    return np.where(counts > 0, np.exp(sums / counts.clip(min=1)), 0)
 
 
 def _drop(trace: Trace, mask: Column, repair: str) -> None:

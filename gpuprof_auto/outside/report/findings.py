@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from gpuprof_auto.outside.advice import AFTER_STALLS
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.steps import DECODE, Steps
 from gpuprof_auto.outside.hangs.record import Hang
@@ -19,7 +20,6 @@ from gpuprof_auto.outside.report.stalls import StallGroup
 from gpuprof_auto.outside.report.time_spent import time_spent
 from gpuprof_auto.outside.report.work import Work, one_step_of
 from gpuprof_auto.outside.requests.tails import Tail
-from gpuprof_auto.outside.stalls.advice import AFTER_STALLS
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ranges, counted, in_ms
 

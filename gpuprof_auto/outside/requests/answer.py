@@ -5,6 +5,7 @@ from datetime import datetime
 
 import numpy as np
 
+from gpuprof_auto.outside.advice import with_commands
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.period import WHOLE_RUN
 from gpuprof_auto.outside.requests import parts
@@ -63,14 +64,15 @@ class Requests:
 
 def describe_requests(served: Served, sources: Sources, most: int, among: Column | None = None) -> Requests:
     lives = served.lives
+    slowest = describe_slowest(served, np.arange(len(lives)) if among is None else among, most)
     return Requests(
         count=len(lives),
         aborted=int((lives.finish == ABORTED).sum()),
         unfinished=int((lives.finish == UNFINISHED).sum()),
         ttft_ms=Percentiles.of(first_token_ns(lives)),
         tpot_ms=Percentiles.of(between_tokens_ns(lives)),
-        tails=list(tails_of(served)),
-        requests=describe_slowest(served, np.arange(len(lives)) if among is None else among, most),
+        tails=with_commands(tails_of(served), sources),
+        requests=with_commands(slowest, sources),
         notes=_notes(served, sources),
     )
 
@@ -144,12 +146,12 @@ def _notes(served: Served, sources: Sources) -> list[str]:
     if served.since_ns > sources.period.since_ns:
         since = datetime.fromisoformat(as_time(served.since_ns))
         notes.append(
-            f"a step log came round, so requests before {since:%F %T} are lost; --step-log-size keeps more"
+            f"a step log is full, so requests before {since:%F %T} are lost; --step-log-size keeps more"
         )
     if any(replica.member is None for index, replica in served.replicas.items() if index >= 0):
         notes.append(
             "the steps of some requests are not in these runs, so their stalls and waits for other prefills"
-            " are unknown; give the runs of all nodes"
+            " are unknown; if they ran on another node, add its folder"
         )
     return notes if len(served) else [*notes, why_no_requests(served, sources)]
 
@@ -166,7 +168,7 @@ def why_no_requests(served: Served, sources: Sources) -> str:
     if sources.period != WHOLE_RUN:
         return "the step logs have no request that arrived in that period"
     if served.logs:
-        return "these runs have no record of requests from a scheduler: give the runs of all nodes"
+        return "these runs have no record of requests from a scheduler: add the folder of its node"
     return (
         "this run has no record of requests: none has come yet, or its engine's probe table does not"
         " follow them."

@@ -60,7 +60,9 @@ class Split:
             excess_ns[DECODE] = parts_ns[DECODE] - steps * replica.decode_alone_ns
         most_ns = excess_ns.max(axis=0)
         is_notable = most_ns >= np.minimum(_NOTABLE_NS, _NOTABLE_SHARE * lives.total_ns)
-        return np.where(is_notable, excess_ns.argmax(axis=0), parts_ns.argmax(axis=0)), most_ns * is_notable
+        return np.where(is_notable, excess_ns.argmax(axis=0), parts_ns.argmax(axis=0)), np.where(
+            is_notable, most_ns, 0
+        )
 
     def _until(self, limit_ns: Column) -> Column:
         lives, replica = self._lives, self._replica

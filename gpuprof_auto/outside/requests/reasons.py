@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuprof_auto.outside.advice import AFTER_STALLS
 from gpuprof_auto.outside.requests import parts
 from gpuprof_auto.outside.requests.replica import Replica, main_pause, pauses_of
 from gpuprof_auto.outside.requests.served import Served
-from gpuprof_auto.outside.stalls.advice import AFTER_STALLS
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column
 from gpuprof_auto.outside.words import counted
 from gpuprof_auto.rundir.step_log import UNKNOWN_COUNT
@@ -82,9 +82,7 @@ def _queued(served: Served, rows: Column, replica: Replica, names_others: bool) 
     reason = max(by_reason, key=by_reason.__getitem__)
     if 3 * by_reason[reason] < queued_ns:
         if served.lives.scheduler[rows[0]] == NOT_FOUND:
-            advice = (
-                "See whether the scheduler hangs, with gpuprof status RUN, and give the runs of all nodes."
-            )
+            advice = "See whether the scheduler hangs: gpuprof status RUN"
             return Why(None, "on its way to a scheduler that has no record of it", advice)
         advice = "Look for what else holds requests back: grammars, adapters, cache transfers or a pause."
         return Why(None, "queued, for no reason that the scheduler's load shows", advice)

@@ -111,7 +111,7 @@ class _Detector:
         expected_ns, lost_in_gap_ns = self._expected_ns, self._gap_ns - self._expected_gap_ns
         # A rank that starts a step early waits that much longer in it, and loses nothing.
         in_step = is_stall(
-            self._time_ns + lost_in_gap_ns.clip(max=0) * ~self._steps.follows_idle, expected_ns
+            self._time_ns + np.where(self._steps.follows_idle, 0, lost_in_gap_ns.clip(max=0)), expected_ns
         )
         in_gap = is_stall(expected_ns + lost_in_gap_ns, expected_ns)
         in_gap &= is_stall(self._gap_ns, self._expected_gap_ns)
@@ -124,9 +124,9 @@ class _Detector:
         steps, has_gap = self._steps, in_gap[rows]
         found = self._records(
             rows,
-            steps.began_ns[rows] - steps.lull_ns[rows] * has_gap,
-            self._time_ns[rows] + self._gap_ns[rows] * has_gap,
-            self._expected_ns[rows] + self._expected_gap_ns[rows] * has_gap,
+            steps.began_ns[rows] - np.where(has_gap, steps.lull_ns[rows], 0),
+            self._time_ns[rows] + np.where(has_gap, self._gap_ns[rows], 0),
+            self._expected_ns[rows] + np.where(has_gap, self._expected_gap_ns[rows], 0),
         )
         found["between_steps"] = has_gap
         reasons, code = self._explain(rows, found)

@@ -91,8 +91,8 @@ class StepLog:
         return [
             kind
             for kind in kinds
-            if kind
-            not in ["device_steps", "results", "request_ids", "loads"] + (["idle_spans"] if was_idle else [])
+            if kind not in ("device_steps", "results", "request_ids", "loads")
+            if not (was_idle and kind == "idle_spans")
         ]
 
     def has_lost(self, kind: str) -> bool:

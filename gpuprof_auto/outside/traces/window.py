@@ -82,4 +82,4 @@ def clip(trace: Trace, window: TimeWindow) -> Trace:
 
 
 def _us(time_ns: int) -> str:
-    return f"{'-' * (time_ns < 0)}{abs(time_ns) // 1000}.{abs(time_ns) % 1000:03}"
+    return f"{'-' if time_ns < 0 else ''}{abs(time_ns) // 1000}.{abs(time_ns) % 1000:03}"

@@ -54,11 +54,11 @@ def convert(
     if bounds[0] and bounds[0].value and window.start_ns == WHOLE.start_ns:
         first_us = trace.time_range_ns()[0] // 1000
         notes.append(f"the start cuts nothing: times are on the trace's own clock, from {first_us} us")
-    notes += [f"replaced {output}"] if is_unnamed and output.exists() else []
+    if is_unnamed and output.exists():
+        notes.append(f"replaced {output}")
     slices = write_trace(trace, output, window, as_array=form == "array")
-    notes += (
-        ["no slice lies in that window: the trace is idle there"] if not slices and window != WHOLE else []
-    )
+    if not slices and window != WHOLE:
+        notes.append("no slice lies in that window: the trace is idle there")
     return Written(output, slices, notes)
 
 

@@ -26,7 +26,7 @@ class Formatter:
         self._opening = functools.cache(functools.partial(_opening, trace))
         self._shape_by_kind = trace.kinds.where(lambda kind: kind.phase != SLICE) * _HAS_NO_DURATION
         self._shape_by_kind |= trace.kinds.where(lambda kind: kind.phase in PHASES_WITH_ID) * _HAS_ID
-        self._shape_by_args = (np.diff(text_offsets(trace.args)) > 0) * _HAS_ARGS
+        self._shape_by_args = np.where(np.diff(text_offsets(trace.args)) > 0, _HAS_ARGS, 0)
         self._split = split_at(trace, CORRELATION, trace.events.link != NO_LINK)
         self._shape_by_args[self._split.codes] |= _HAS_CORRELATION
         self._split_code = np.full(len(trace.args), NOT_FOUND, np.int32)

@@ -24,7 +24,8 @@ def test_the_steps_asked_for_and_the_same_tokens(project):
         "select count(*) n from slice s join slice p on s.parent_id = p.id where s.name = 'aten::embedding'"
     )
     assert perfetto.query(decode.path, f"{children} and p.name = '{DECODE}'") == [[(5,)]]
-    assert "pre-id-TP-0-DECODE.trace.json.gz: 5 decode steps (2-4,6-7) in 2 pieces, paused " in run.stderr
+    assert "pre-id-TP-0-DECODE.trace.json.gz: 5 decode steps (2-4,6-7) with 1 break in the rec" in run.stderr
+    assert "USDT" not in run.stderr
     assert "stages inferred from the length of input_ids" in run.stderr
     assert all(capture["pause_ms"] > 0 for capture in run.manifest["captures"])
     assert not list(run.directory.rglob("piece-*"))

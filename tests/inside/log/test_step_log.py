@@ -97,7 +97,7 @@ def test_totals_survive_the_ring_coming_round(project):
     assert 3500 < len(log.steps) < 4000
     assert log.steps["number"].tolist() == list(range(20_001 - len(log.steps), 20_001))
     assert worker["steps"] == {"decode": 20_000}
-    assert f"came round: it begins at step {log.steps['number'][0]:,}" in run.json("report")["notes"][0]
+    assert f"is full: it begins at step {log.steps['number'][0]:,}" in run.json("report")["notes"][0]
     assert worker["step_time_ms"]["decode"] > (log.steps["end_ns"] - log.steps["start_ns"]).sum() / 1e6
 
 
@@ -105,8 +105,8 @@ def test_spans_that_were_overwritten_are_said_even_if_no_step_was(project):
     project.write("main.py", PARTS, "for _ in range(100): step(lambda: [part() for _ in range(500)])")
     run = project.profile(SMALL)
     assert run.manifest["overwritten"] == [{"rank": 0, "kinds": ["spans"], "first_step": 1}]
-    assert "the step log came round: its oldest spans are overwritten" in run.stderr
-    assert "came round" in run.json("report")["notes"][0]
+    assert "the step log is full: its oldest spans are overwritten" in run.stderr
+    assert "is full" in run.json("report")["notes"][0]
 
 
 def test_a_span_may_be_named_by_any_object(project):

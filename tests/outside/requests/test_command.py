@@ -109,4 +109,4 @@ def test_requests_whose_records_are_overwritten_are_left_out(project):
     answer = project.profile(f"{OPTIONS} --step-log-size 1MB").json("requests", "--slowest=5000")
     numbers = sorted(int(one["id"][1:]) for one in answer["requests"])
     assert 500 < len(numbers) < 800 and numbers == list(range(3000 - len(numbers), 3000))
-    assert answer["unfinished"] == 0 and "came round" in answer["notes"][0]
+    assert answer["unfinished"] == 0 and "is full" in answer["notes"][0]

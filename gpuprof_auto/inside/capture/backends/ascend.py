@@ -15,7 +15,7 @@ class AscendProfiler(Backend):
 
     def __init__(self, settings: Settings, piece: Piece, journal: Journal) -> None:
         profiler = importlib.import_module("torch_npu.profiler")
-        self.activities = (("CPU",) if "CPU" in settings.activities else ()) + ("NPU",)
+        self.activities = ("CPU", "NPU") if "CPU" in settings.activities else ("NPU",)
         self._piece = piece
         self._records = OpenRecords(journal)
         self._profile = profiler.profile(
