@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.scores import Score, print_scores
 from gpuprof_auto.outside.evidence.sources import Sources
-from gpuprof_auto.outside.ranks.jury import judge_ranks
+from gpuprof_auto.outside.ranks.compare import judge_ranks
 from tests.support import simulated_traces
 from tests.support.programs import Project
 from tests.support.snippets import GLOO_OPTIONS, GLOO_RANKS
@@ -40,7 +40,7 @@ def hear(path: Path, truth: tuple[int, str] | None) -> Outcome:
     named = [(rank.rank, rank.cause) for rank in verdict.ranks if rank.slow]
     if named != [truth] * bool(truth) or verdict.verdict == "not_enough_evidence":
         print(f"{path.name}: expected {truth}; {' '.join(verdict.sentences)}", file=sys.stderr)
-    return Outcome(truth, verdict.verdict, named, longest.member.rank.number)
+    return Outcome(truth, verdict.verdict, named, longest.rank.number)
 
 
 def real_case(project: Project, seed: int) -> Outcome:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from benchmarks.scores import Score, print_scores
 from gpuprof_auto.outside.evidence.sources import Sources
-from gpuprof_auto.outside.ranks.jury import judge_ranks
+from gpuprof_auto.outside.ranks.compare import judge_ranks
 from tests.support.traced_jobs import ENDS_OF_REPLAYS, REPLAYS, Job
 
 REPORTED_SEED = 1_000_000

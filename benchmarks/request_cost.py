@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.processes import cost_of
 from benchmarks.ratios import Ratio, print_ratios
-from gpuprof_auto.outside.steps.reader import record_type
+from gpuprof_auto.outside.runs.step_log import record_type
 from gpuprof_auto.rundir import requests
 from gpuprof_auto.rundir.names import Rank
 from gpuprof_auto.rundir.step_log import RINGS, UNKNOWN_COUNT, UNKNOWN_NS

@@ -10,34 +10,34 @@ from gpuprof_auto.inside.journal import Journal
 _Result = TypeVar("_Result")
 
 
-class Fuse:
-    """Runs our code for one feature. The first error blows it, and it runs nothing from then on."""
+class Guard:
+    """Runs our code for one feature. The first error switches it off."""
 
     def __init__(self, journal: Journal, feature: str, warning: str = "probe-failed") -> None:
         self._journal, self._feature, self._warning = journal, feature, warning
-        self.blown = False
-        self.on_blow: list[Callable[[], object]] = []
+        self.is_off = False
+        self.when_off: list[Callable[[], object]] = []
 
     def call(self, function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result | None:
         """Shielded, so that whatever it catches is ours, and no signal handler's."""
-        return None if self.blown else core.shielded(self._try, function, args, kwargs)
+        return None if self.is_off else core.shielded(self._try, function, args, kwargs)
 
-    def blow(self, error: Exception) -> None:
-        if self.blown:
+    def switch_off(self, error: Exception) -> None:
+        if self.is_off:
             return
-        self.blown = True
+        self.is_off = True
         with suppress(RecursionError):  # the twin has no frames of its own
             # A hook sees requests, so its error may quote one.
             message = f"{self._feature} is switched off after {type(error).__name__}"
             self._journal.warn(self._warning, message, shown_only=f": {_first_line(error)}")
-            for callback in self.on_blow:
+            for callback in self.when_off:
                 callback()
 
     def _try(self, function: Callable[..., _Result], args: Any, kwargs: Any) -> _Result | None:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            self.blow(error)
+            self.switch_off(error)
             return None
 
 

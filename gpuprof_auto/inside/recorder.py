@@ -11,7 +11,7 @@ from gpuprof_auto.inside import accelerator, core, threads, torch_api
 from gpuprof_auto.inside.capture.capturer import Capturer
 from gpuprof_auto.inside.capture.graphs import GraphRecorder
 from gpuprof_auto.inside.core.conditions import HAS_DEVICE, NO_RANK_YET
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.live.listener import Listener
 from gpuprof_auto.inside.live.overruns import OverrunSampler
@@ -22,7 +22,7 @@ from gpuprof_auto.inside.log.engine_settings import describe_settings
 from gpuprof_auto.inside.log.model import describe_model
 from gpuprof_auto.inside.log.requests import Requests
 from gpuprof_auto.inside.log.results import Results
-from gpuprof_auto.inside.log.startup import StartUp
+from gpuprof_auto.inside.log.startup import StartupTimer
 from gpuprof_auto.inside.log.step_log import StepLog
 from gpuprof_auto.inside.log.tally import Tally
 from gpuprof_auto.inside.log.waits import READ_EVERY_NS, RunQueue
@@ -43,7 +43,7 @@ _IDLE_GAP_NS = 50_000_000  # the core tells of every step after such a gap
 
 
 class Recorder:
-    """Its public methods are the events. They are called shielded, and their errors blow the caller's fuse.
+    """Its public methods are the events. They are called shielded, and an error switches their caller off.
 
     The core numbers and logs every step, and passes on only those that `progress` asks for. The step log,
     the capturer and the watcher are told, or read `progress`. None of them calls back.
@@ -52,7 +52,7 @@ class Recorder:
     def __init__(self, settings: Settings, journal: Journal) -> None:
         self.settings, self.journal = settings, journal
         self.layers = LayerSpans(settings, journal)
-        self.startup = StartUp(journal)
+        self.startup = StartupTimer(journal)
         self.checks: dict[str, Callable[[], None]] = {}  # that the watcher makes now and then
         self.has_graph_probes = False  # an engine's, which know the model's full graphs from any others
         # The latest step of each thread, task or greenlet.
@@ -73,7 +73,7 @@ class Recorder:
         self._engine_settings: EngineSettings | None = None
         self._wait: core.Entered | None = None  # of requests, for which no batch runs
         self._maybe_idle_ns = 0
-        self._device_fuse = Fuse(self.journal, "timing steps on the GPU")
+        self._device_guard = Guard(self.journal, "timing steps on the GPU")
         self._lock = threads.RLock()
         self._device: DeviceTimer | None = None
         self._ready: WorkerReady | None = None
@@ -97,7 +97,7 @@ class Recorder:
     def model_is(self, model: Any, cache_dtype: object = None) -> None:
         if self.layers.add_model(model) and self._models_noted < _MOST_MODELS:
             self._models_noted += 1
-            if found := Fuse(self.journal, "noting the model's shape").call(
+            if found := Guard(self.journal, "noting the model's shape").call(
                 describe_model, model, cache_dtype
             ):
                 self.journal.note(found)
@@ -185,7 +185,7 @@ class Recorder:
         if was_off_cpu:
             self._run_queue.step_was_off_cpu(step)
         if self.progress.is_capturing:
-            if self._device is None or self._device_fuse.blown:
+            if self._device is None or self._device_guard.is_off:
                 self._notice_slowness(step, step.end_ns - step.start_ns, self._expected)
             self.capturer.step_ends(step.source.idle_follows)
 
@@ -239,7 +239,7 @@ class Recorder:
 
     def collect_device_times(self, ended: core.Step | None = None) -> None:
         if self._device is not None:
-            for step, *times_ns, time_ns in self._device_fuse.call(self._device.collect, ended) or ():
+            for step, *times_ns, time_ns in self._device_guard.call(self._device.collect, ended) or ():
                 step.set_device_time(times_ns[1] - times_ns[0])
                 core.log_record(DEVICE_STEPS, DEVICE_STEP.pack(*times_ns, step.start_ns))
                 self.progress.device_ns = time_ns
@@ -263,7 +263,7 @@ class Recorder:
         self.startup.restart_in_child()
         self._start_process()
         if was_recording:
-            self.capturer.disown()  # nor may a live request start one
+            self.capturer.disown()  # nor may a live order start one
 
     def _start_counting(self) -> None:
         core.clear_tally()
@@ -332,7 +332,7 @@ class Recorder:
         """False if that is left to the `device_work` probes, or there is no GPU."""
         if (device := self._device) is None or (step.source.has_work_probes and not is_work_probe):
             return False
-        self._device_fuse.call(device.mark, step, is_work_probe, stream)
+        self._device_guard.call(device.mark, step, is_work_probe, stream)
         return True
 
     def _notice_slowness(self, step: core.Step, duration_ns: int, expected: ExpectedTimes) -> None:
@@ -357,7 +357,7 @@ class Recorder:
         elif self.log.exists and (device := accelerator.module()) is not None:
             self._device, self.progress.are_ends_heard = DeviceTimer(device), True
             core.set_condition(HAS_DEVICE, True)
-            if found := Fuse(self.journal, "naming the GPU").call(accelerator.identity):
+            if found := Guard(self.journal, "naming the GPU").call(accelerator.identity):
                 self.journal.note(found)
         self._has_stages = self._has_stages or step.stage != "other" or step.batch_size == 0
         if step.number == _STEPS_BEFORE_ADVICE and not self._has_stages:
@@ -382,7 +382,7 @@ class Recorder:
                 torch_version = torch_api.torch and str(torch_api.torch.__version__)
                 self._ready = WorkerReady(rank, step_source, False, torch_version)
                 if self.journal.is_kept():
-                    Fuse(self.journal, "live control", "cannot-write").call(self._go_live, rank)
+                    Guard(self.journal, "live control", "cannot-write").call(self._go_live, rank)
                     self.journal.note(self._ready)
                     if self.settings.ranks is None or rank.number in self.settings.ranks:
                         self.capturer.arm(None, self.settings, self.settings.windows)
@@ -394,7 +394,7 @@ class Recorder:
         self._tally = tally = Tally(folder.tally)
         control.touch(0o600)  # the twin pays an exception for each look at a missing file
         self._listener = Listener(self.capturer, self.journal, control, folder.path.name, rank)
-        looking = Fuse(self.journal, "noticing a standstill")
+        looking = Guard(self.journal, "noticing a standstill")
         duties = {
             "the heartbeat": lambda: tally.beat(looking.call(self._standstill.look)),
             "reading the load": self._requests.remind,

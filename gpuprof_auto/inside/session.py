@@ -14,7 +14,7 @@ from gpuprof_auto.inside.capture.backends.torch_profiler import let_forked_child
 from gpuprof_auto.inside.capture.other_profilers import watch_other_profilers
 from gpuprof_auto.inside.core.conditions import LOGGING
 from gpuprof_auto.inside.core.names import names
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.journal import Journal, say
 from gpuprof_auto.inside.log import pauses, waits
 from gpuprof_auto.inside.own_run import choosing_run
@@ -95,8 +95,8 @@ class Session:
         feature, settings = "passing the settings to Ray", self._recorder.settings
 
         def patch(module: Any) -> None:
-            fuse = Fuse(self.journal, feature)
-            self._undo.callback(ray_actors.pass_settings_to_actors(module, settings, packages, fuse).undo)
+            guard = Guard(self.journal, feature)
+            self._undo.callback(ray_actors.pass_settings_to_actors(module, settings, packages, guard).undo)
 
         self._when_imported(ray_actors.MODULE, patch, feature)
 
@@ -159,12 +159,12 @@ class Session:
         for patch in watch_other_profilers(
             self._recorder.other_profiler_arrives,
             lambda: self._recorder.capturer.other_profiler_leaves(),
-            Fuse(self.journal, "noticing other profilers"),
+            Guard(self.journal, "noticing other profilers"),
         ):
             self._undo.callback(patch.undo)
 
     def _call_before(self, target: Any, name: str, callback: Callable[[], object]) -> None:
-        self._undo.callback(call_before(target, name, callback, Fuse(self.journal, f"watching {name}")).undo)
+        self._undo.callback(call_before(target, name, callback, Guard(self.journal, f"watching {name}")).undo)
 
     def _when_torch_is_imported(self, hook: Callable[[Any], None]) -> None:
         def if_supported(torch: Any) -> None:
@@ -176,7 +176,7 @@ class Session:
 
     def _when_imported(self, module: str, hook: Callable[[Any], None], feature: str) -> None:
         torch_api.when_imported(
-            module, lambda m: None if self._is_closed else hook(m), Fuse(self.journal, feature)
+            module, lambda m: None if self._is_closed else hook(m), Guard(self.journal, feature)
         )
 
 
@@ -228,8 +228,8 @@ def _run_directory(settings: Settings) -> RunDirectory | None:
         return RunDirectory(settings.directory)
     if not settings.windows:
         return None
-    fuse = Fuse(Journal(), "the run directory", "cannot-write")
-    if (run := fuse.call(create_dated_run, default_parent(os.environ))) is not None:
+    guard = Guard(Journal(), "the run directory", "cannot-write")
+    if (run := guard.call(create_dated_run, default_parent(os.environ))) is not None:
         say(f"afterwards, get the traces with: {run.command('finish')}")
     return run
 
@@ -238,12 +238,12 @@ def _after_fork() -> None:
     names.restart_in_child()
     let_forked_child_exit()
     if _session is not None:
-        Fuse(_session.journal, "fork support").call(_session.restart_in_child)
+        Guard(_session.journal, "fork support").call(_session.restart_in_child)
 
 
 def _at_exit() -> None:
     if _session is not None:
-        Fuse(_session.journal, "the last checks").call(_session.program_exits)
+        Guard(_session.journal, "the last checks").call(_session.program_exits)
 
 
 # Python ignores what these two raise, so no signal handler may run in them.

@@ -52,7 +52,7 @@ class SignalHandlers:
         if self._is_delivering or (number == signal.SIGINT and number in self._held):
             try:
                 handler(number, frame)
-            except Exception as error:  # a fuse would take it for ours
+            except Exception as error:  # a guard would take it for ours
                 handler = functools.partial(_raise, error)
             else:
                 return

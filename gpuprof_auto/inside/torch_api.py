@@ -12,7 +12,7 @@ from typing import Any
 import wrapt
 
 from gpuprof_auto.inside import core
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.settings.probe_table import Location
 
@@ -49,9 +49,9 @@ def _frame_hook_getter(eval_frame: Any) -> Any:
     return swap_out_and_back
 
 
-def when_imported(module_name: str, hook: Callable[[Any], None], fuse: Fuse) -> None:
+def when_imported(module_name: str, hook: Callable[[Any], None], guard: Guard) -> None:
     """An error in a bare wrapt hook would fail the program's own import."""
-    wrapt.register_post_import_hook(functools.partial(fuse.call, hook), module_name)
+    wrapt.register_post_import_hook(functools.partial(guard.call, hook), module_name)
 
 
 def keep_dynamo_out_of(code: CodeType, with_callees: bool = False) -> None:
@@ -63,7 +63,7 @@ def keep_dynamo_out_of(code: CodeType, with_callees: bool = False) -> None:
         else:
             module.skip_code(code)
 
-    when_imported("torch._dynamo.eval_frame", skip, Fuse(Journal(), "torch.compile support"))
+    when_imported("torch._dynamo.eval_frame", skip, Guard(Journal(), "torch.compile support"))
 
 
 def is_compiling_or_in_backward() -> bool:
@@ -183,4 +183,4 @@ def distributed_rank() -> tuple[int, int] | None:
     return None
 
 
-when_imported("torch", _bind, Fuse(Journal(), "support for this torch"))
+when_imported("torch", _bind, Guard(Journal(), "support for this torch"))

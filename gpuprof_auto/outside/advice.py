@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from gpuprof_auto.outside.evidence.members import absent_ranks
 from gpuprof_auto.outside.evidence.sources import Sources
+from gpuprof_auto.outside.runs.job_ranks import absent_ranks
 from gpuprof_auto.outside.words import name_ranks
 
 _WithNextStep = TypeVar("_WithNextStep", bound=Any)
@@ -28,7 +28,7 @@ AFTER_STALLS = {
 def with_commands(results: Iterable[_WithNextStep], sources: Sources) -> list[_WithNextStep]:
     """Only a live run can be asked for a capture, and only a job that lacks ranks needs more folders."""
     live = [run.directory for run in sources.runs if any(log.folder.is_alive() for _, log in run.workers)]
-    paths, absent = shlex.join(map(str, sources.paths)), absent_ranks(sources.members)
+    paths, absent = shlex.join(map(str, sources.paths)), absent_ranks(sources.ranks)
 
     def command(found: re.Match[str]) -> str:
         if window := found["window"]:

@@ -156,8 +156,8 @@ def _gpus(sources: Sources, total: Summary, is_live: bool) -> Iterator[Metric]:
 
 def _ourselves(sources: Sources, state: State, is_live: bool) -> Iterator[Metric]:
     pauses_ns = Counter[str]()
-    for member, process in sources.workers:
-        pauses_ns[_rank_of(member.name)] += sum(piece.pause_ns for piece in process.every(PieceWritten))
+    for rank, process in sources.workers:
+        pauses_ns[_rank_of(rank.name)] += sum(piece.pause_ns for piece in process.every(PieceWritten))
     warnings = {warning for process in sources.processes for warning in process.every(Warned)}
     yield _gauge("live", "1 while a process of the run lives", {(): int(is_live)})
     yield _gauge("refresh_timestamp_seconds", "When these figures were written", {(): time.time()})

@@ -9,9 +9,9 @@ from datetime import datetime
 from itertools import pairwise, starmap
 from typing import NamedTuple
 
-from gpuprof_auto.outside.finish.journals import ProcessLog
-from gpuprof_auto.outside.finish.manifest import Manifest
 from gpuprof_auto.outside.period import Period
+from gpuprof_auto.outside.runs.manifest import Manifest
+from gpuprof_auto.outside.runs.processes import Process
 from gpuprof_auto.outside.tables import Table
 from gpuprof_auto.outside.words import as_ms, in_time
 from gpuprof_auto.rundir.records import (
@@ -65,7 +65,7 @@ class _Stretch(NamedTuple):
 
 
 class _Process:
-    def __init__(self, log: ProcessLog, start_ns: int, now_ns: int) -> None:
+    def __init__(self, log: Process, start_ns: int, now_ns: int) -> None:
         self.start_ns, self.is_worker = start_ns, log.last(WorkerReady) is not None
         lengths_ns = {ended.number: ended.duration_ns for ended in log.every(PhaseEnded)}
         open_until_ns = now_ns if log.folder.is_alive() else 0
@@ -104,7 +104,7 @@ class _Process:
         return passed, -sum(self.phase_edges_ns[passed : passed + 1])
 
 
-def read_startup(logs: Sequence[ProcessLog], manifests: Sequence[Manifest] = ()) -> Startup | None:
+def read_startup(logs: Sequence[Process], manifests: Sequence[Manifest] = ()) -> Startup | None:
     """None if the run kept no such record, or ended without a step."""
     first_ns = min((step.unix_time_ns for log in logs if (step := log.last(FirstStep))), default=None)
     if first_ns is None and not any(log.folder.is_alive() for log in logs):

@@ -24,7 +24,7 @@ class Arm:
 
 @dataclass(frozen=True)
 class Stop:
-    id: str | None  # of one request, or None for every window
+    id: str | None  # of one order, or None for every window
 
 
 @dataclass(frozen=True)

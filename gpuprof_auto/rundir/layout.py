@@ -150,7 +150,7 @@ class RunDirectory:
         return self.processes / "start.lock"
 
     @property
-    def request_lock(self) -> Path:
+    def order_lock(self) -> Path:
         return self.processes / "request.lock"
 
     @property

@@ -118,7 +118,7 @@ class WorkerReady:
 class WindowsArmed:
     """A process numbers its windows from 0, in the order of these records."""
 
-    request: str | None  # None for those that the run began with
+    request: str | None  # the id of an order to capture; None for those that the run began with
     windows: tuple[str, ...]
     merge: bool
 
@@ -133,6 +133,8 @@ class WindowClosed:
 
 @dataclass(frozen=True)
 class RequestDeclined:
+    """An order to capture. Format 1 fixed these names."""
+
     request: str
     reason: str
     is_late: bool

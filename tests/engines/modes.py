@@ -4,7 +4,7 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
-from gpuprof_auto.outside.steps.reader import read_step_log
+from gpuprof_auto.outside.runs.step_log import read_step_log
 from gpuprof_auto.settings.windows import STAGES
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpuprof_auto.outside.evidence.sources import Sources
-from gpuprof_auto.outside.ranks.jury import judge_ranks
+from gpuprof_auto.outside.ranks.compare import judge_ranks
 from gpuprof_auto.outside.ranks.peers import working_groups
 from gpuprof_auto.rundir.names import Rank
 from tests.support.programs import Trace

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuprof_auto.outside.finish.journals import ProcessLog
+from gpuprof_auto.outside.runs.processes import Process
 from gpuprof_auto.outside.startup import read_startup
 from gpuprof_auto.rundir import records
 from gpuprof_auto.rundir.layout import ProcessFolder
@@ -95,7 +95,7 @@ def process(tmp_path, start_s, stretches, rank=None, first_step_s=None):
             entries.append(records.TimeSpent(name, began_ns, length_ns))
         else:
             entries.append(records.TimeSpent("imports", began_ns, length_ns, {name: length_ns}))
-    return ProcessLog(ProcessFolder(tmp_path / "0-node-1"), entries)
+    return Process(ProcessFolder(tmp_path / "0-node-1"), entries)
 
 
 def test_the_path_follows_the_rank_that_the_others_wait_for(tmp_path):

@@ -13,11 +13,11 @@ from gpuprof_auto.outside.cli.main import gpuprof
 from gpuprof_auto.outside.cli.run import gpuprof_run
 from gpuprof_auto.outside.diff.results import Diff
 from gpuprof_auto.outside.doctor.checks import Check
-from gpuprof_auto.outside.finish.manifest import Manifest
 from gpuprof_auto.outside.live.status import RankStatus, Status
 from gpuprof_auto.outside.ranks.verdict import Verdict
 from gpuprof_auto.outside.report.build import Report
 from gpuprof_auto.outside.requests.answer import Requests
+from gpuprof_auto.outside.runs.manifest import Manifest
 from gpuprof_auto.preflight.compare import Preflight
 from gpuprof_auto.settings import probe_table
 from gpuprof_auto.settings.options import OPTIONS

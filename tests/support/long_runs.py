@@ -4,7 +4,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.history.refresh import refresh
-from gpuprof_auto.outside.steps.reader import read_step_log, trim
+from gpuprof_auto.outside.runs.step_log import read_step_log, trim
 
 # It ends with its standard input, and prints how many steps it ran.
 STEADY_LOOP = """

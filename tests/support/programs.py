@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuprof_auto.outside.steps.reader import read_step_log
+from gpuprof_auto.outside.runs.step_log import read_step_log
 
 BIN = Path(shutil.which("gpuprof", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")).parent
 IS_NATIVE = not os.environ.get("GPUPROF_PURE_PYTHON")

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from gpuprof_auto.outside.steps.reader import StepLog, record_type, trim
+from gpuprof_auto.outside.runs.step_log import StepLog, record_type, trim
 from gpuprof_auto.rundir.names import Rank
 from gpuprof_auto.rundir.records import ProcessStarted, WorkerReady, encode
 from gpuprof_auto.rundir.requests import EVENTS, HELD_BY

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpuprof_auto.outside.steps.reader import StepLog, record_type, trim
+from gpuprof_auto.outside.runs.step_log import StepLog, record_type, trim
 from gpuprof_auto.rundir.names import Rank
 from gpuprof_auto.rundir.records import ProcessStarted, WorkerReady, encode
 from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, SPAN_FIELDS, STEP_FIELDS, UNKNOWN_NS, Header

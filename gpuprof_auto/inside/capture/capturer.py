@@ -21,7 +21,7 @@ from gpuprof_auto.inside.capture.trigger import (
     StopPiece,
     Trigger,
 )
-from gpuprof_auto.inside.guard import Fuse, describe_error
+from gpuprof_auto.inside.guard import Guard, describe_error
 from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.spans.annotations import annotations
 from gpuprof_auto.inside.spans.layers import LayerSpans
@@ -50,7 +50,7 @@ def _exclusive(
                 return
             self._busy = True
             try:
-                self._fuse.call(method, self, *args, **kwargs)
+                self._guard.call(method, self, *args, **kwargs)
             finally:
                 self._busy = False
                 self._progress.is_capturing = self._owner is not None or not self.trigger.is_done
@@ -70,10 +70,10 @@ class Capturer:
         self._journal, self._progress = journal, progress
         self.trigger = Trigger()
         self.awaits_slow_step = False  # kept up to date, since every step asks
-        self._requests: dict[str | None, range] = {}  # the indexes of each one's windows
+        self._orders: dict[str | None, range] = {}  # the indexes of each one's windows
         self._max_disk_bytes = settings.max_disk_bytes
         self._pieces, self._enclosing = PieceWriter(journal, layers), EnclosingOperators()
-        self._fuse = Fuse(journal, "capturing", "capture-failed")
+        self._guard = Guard(journal, "capturing", "capture-failed")
         self._changed = threading.Condition(threads.RLock())
         self._busy = False
         self._owner: int | None = None  # the thread that is recording
@@ -93,41 +93,41 @@ class Capturer:
         self._pieces.rank = rank
 
     @_exclusive
-    def arm(self, request: str | None, settings: Settings, windows: tuple[Window, ...]) -> None:
+    def arm(self, order_id: str | None, settings: Settings, windows: tuple[Window, ...]) -> None:
         """From any thread, as are `cancel` and `release`: none of them touches a profiler."""
-        if windows and request not in self._requests:
-            self._requests[request] = self.trigger.arm(windows)
-            for place, index in enumerate(self._requests[request]):
-                self._pieces.add_window(index, windows[place], settings, f"{request} {place}")
-            self._journal.note(WindowsArmed(request, tuple(map(str, windows)), settings.merge))
+        if windows and order_id not in self._orders:
+            self._orders[order_id] = self.trigger.arm(windows)
+            for place, index in enumerate(self._orders[order_id]):
+                self._pieces.add_window(index, windows[place], settings, f"{order_id} {place}")
+            self._journal.note(WindowsArmed(order_id, tuple(map(str, windows)), settings.merge))
 
     def arm_before(
-        self, step_number: int | None, request: str, settings: Settings, windows: tuple[Window, ...]
+        self, step_number: int | None, order_id: str, settings: Settings, windows: tuple[Window, ...]
     ) -> bool:
         """False if that step has already begun."""
         with self._changed:
             self._progress.is_capturing = True  # a step that begins from here on waits for the lock
             is_in_time = step_number is None or self._progress.count < step_number
-            self.arm(request, settings, windows if is_in_time else ())
+            self.arm(order_id, settings, windows if is_in_time else ())
             return is_in_time
 
     @_exclusive
-    def cancel(self, request: str | None) -> None:
-        indexes = self._pieces.settings if request is None else self._requests.get(request, ())
+    def cancel(self, order_id: str | None) -> None:
+        indexes = self._pieces.settings if order_id is None else self._orders.get(order_id, ())
         self._apply(self.trigger.cancel(indexes, "it was stopped"))
 
     @_exclusive
     def release(self, message: Release) -> None:
-        if 0 <= message.window < len(indexes := self._requests.get(message.id, ())):
+        if 0 <= message.window < len(indexes := self._orders.get(message.id, ())):
             self.trigger.release(indexes[message.window], message.repeat, message.start_step)
 
     def windows_fired_by(self, step: StepRecord, slowness: float) -> list[tuple[str | None, int, int]]:
-        """Each as all ranks know it: by request, place in that, and repeat."""
+        """Each as all ranks know it: by order, place in that, and repeat."""
         with self._changed:
             return [
-                (request, indexes.index(capture.window_index), capture.repeat_index)
+                (order_id, indexes.index(capture.window_index), capture.repeat_index)
                 for capture in self.trigger.fired_by(step, slowness)
-                for request, indexes in self._requests.items()
+                for order_id, indexes in self._orders.items()
                 if capture.window_index in indexes
             ]
 
@@ -225,7 +225,7 @@ class Capturer:
     def disown(self) -> bool:
         """Leave the recording to the parent of this forked process. Says whether there was one."""
         self._changed = threading.Condition(threads.RLock())
-        self._fuse.blown = True
+        self._guard.is_off = True
         annotations.clear_alarm()
         if self._pieces.recording is None:
             return False

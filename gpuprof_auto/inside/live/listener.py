@@ -39,13 +39,15 @@ class Listener:
         self, step: StepRecord, duration_ns: int, expected_ns: int, steps_begun: int
     ) -> None:
         """Starts the windows that wait for such a step, on every rank of the group."""
-        for request, window, repeat in self._capturer.windows_fired_by(step, duration_ns / expected_ns):
+        for order_id, window, repeat in self._capturer.windows_fired_by(step, duration_ns / expected_ns):
             if self._is_alone:
-                self._capturer.release(control.Release(request, window, repeat, "", 0))
+                self._capturer.release(control.Release(order_id, window, repeat, "", 0))
             else:
                 start_step = steps_begun + 2 + _NOTICE_NS // expected_ns
                 with suppress(OSError):
-                    control.send(self.path, control.Release(request, window, repeat, self._group, start_step))
+                    control.send(
+                        self.path, control.Release(order_id, window, repeat, self._group, start_step)
+                    )
 
     def _size(self) -> int:
         try:
@@ -76,21 +78,21 @@ class Listener:
             case control.Release() if message.group == self._group:
                 self._capturer.release(message)
 
-    def _arm(self, request: control.Arm) -> None:
+    def _arm(self, order_id: control.Arm) -> None:
         try:
-            settings = load_settings({**os.environ, **request.variables, "GPUPROF_PROBES": ""})
+            settings = load_settings({**os.environ, **order_id.variables, "GPUPROF_PROBES": ""})
         except InputError as error:
-            self._journal.note(RequestDeclined(request.id, str(error), is_late=False))
+            self._journal.note(RequestDeclined(order_id.id, str(error), is_late=False))
             return
         if reason := rocm.refusal(settings.activities, settings.force):
-            self._journal.note(RequestDeclined(request.id, reason, is_late=False))
+            self._journal.note(RequestDeclined(order_id.id, reason, is_late=False))
             return
-        start_step = request.start_steps[self._process]
+        start_step = order_id.start_steps[self._process]
         windows = tuple(
             replace(window, start_step=max(window.start_step, start_step)) for window in settings.windows
         )
-        deadline = start_step if start_step and not request.may_be_late else None
-        if not self._capturer.arm_before(deadline, request.id, settings, windows):
+        deadline = start_step if start_step and not order_id.may_be_late else None
+        if not self._capturer.arm_before(deadline, order_id.id, settings, windows):
             self._journal.note(
-                RequestDeclined(request.id, f"it had already begun step {start_step}", is_late=True)
+                RequestDeclined(order_id.id, f"it had already begun step {start_step}", is_late=True)
             )

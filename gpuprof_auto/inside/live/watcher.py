@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from gpuprof_auto.inside import core, threads
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.live.listener import Listener
 from gpuprof_auto.inside.live.overruns import OverrunSampler
@@ -29,8 +29,8 @@ class Watcher:
         duties: dict[str, Callable[[], None]],
     ) -> None:
         self._listener, self._sampler = listener, sampler
-        self._listening, self._sampling = Fuse(journal, "live control"), Fuse(journal, "sampling overruns")
-        self._duties = [(Fuse(journal, name), duty) for name, duty in duties.items()]
+        self._listening, self._sampling = Guard(journal, "live control"), Guard(journal, "sampling overruns")
+        self._duties = [(Guard(journal, name), duty) for name, duty in duties.items()]
         self.is_stopped = False
         # glibc loads this to end a thread as Python exits, and aborts if by then no file can be opened.
         with suppress(OSError):
@@ -48,8 +48,8 @@ class Watcher:
         while not self.is_stopped:
             if not polls_left:
                 polls_left = _POLLS_PER_ROUND
-                for fuse, duty in self._duties:
-                    fuse.call(duty)
+                for guard, duty in self._duties:
+                    guard.call(duty)
             polls_left, size = core.wait_for_news(
                 path, listener.known_size, sampler.patience_ns, poll_ns, polls_left
             )

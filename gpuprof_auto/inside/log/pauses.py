@@ -7,7 +7,7 @@ from typing import Any
 from gpuprof_auto.inside import core, torch_api
 from gpuprof_auto.inside.core.conditions import NEVER
 from gpuprof_auto.inside.core.names import names
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.wrapping.patches import add_scopes
 from gpuprof_auto.inside.wrapping.scope import Scope
@@ -30,8 +30,8 @@ def watch_compilers(journal: Journal, at_start_up: Scope, undo: ExitStack) -> No
         undo.callback(add_scopes(module, _COMPILERS[name].attribute, _pause(name, journal), at_start_up).undo)
 
     for name, at in _COMPILERS.items():
-        torch_api.when_imported(at.module, partial(patch, name), Fuse(journal, f"logging {name}"))
+        torch_api.when_imported(at.module, partial(patch, name), Guard(journal, f"logging {name}"))
 
 
 def _pause(name: str, journal: Journal) -> Scope:
-    return Scope(Fuse(journal, f"logging {name}"), when=NEVER, name=names.code(name), ring=PAUSES)
+    return Scope(Guard(journal, f"logging {name}"), when=NEVER, name=names.code(name), ring=PAUSES)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from gpuprof_auto.inside import threads
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.journal import Journal, process_start_ns
 from gpuprof_auto.inside.wrapping.scope import Scope
 from gpuprof_auto.rundir.records import FirstStep, TimeSpent
@@ -19,7 +19,7 @@ _LONGEST_NS = 10**9  # of one record of imports, so that `status` can tell of th
 _MOST_RECORDS = 1000
 
 
-class StartUp:
+class StartupTimer:
     """In `sys.meta_path`, it finds nothing and only times.
 
     An import ends as importlib lets go of its lock, which a weak reference tells. A wrapper would instead
@@ -27,7 +27,7 @@ class StartUp:
     """
 
     def __init__(self, journal: Journal) -> None:
-        self._journal, self._fuse = journal, Fuse(journal, "timing the start-up")
+        self._journal, self._guard = journal, Guard(journal, "timing the start-up")
         self._records_left = _MOST_RECORDS
         self.restart_in_child()
 
@@ -50,11 +50,11 @@ class StartUp:
         def ends(began_ns: int) -> None:
             self._note("compilation", began_ns, time.time_ns())
 
-        return Scope(self._fuse, lambda *args, **kwargs: time.time_ns(), ends)
+        return Scope(self._guard, lambda *args, **kwargs: time.time_ns(), ends)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if self._records_left:
-            self._fuse.call(self._import_begins, name)
+            self._guard.call(self._import_begins, name)
 
     def _import_begins(self, name: str) -> None:
         package = name.partition(".")[0]
@@ -64,7 +64,7 @@ class StartUp:
         if lock := getattr(importlib, "_bootstrap")._module_locks.get(name):  # noqa: B009
             self._count()
             self._importing.append(
-                (package, weakref.ref(lock(), partial(self._fuse.call, self._import_ends)))
+                (package, weakref.ref(lock(), partial(self._guard.call, self._import_ends)))
             )
             if self._counted_ns - self._began_ns > _LONGEST_NS:
                 self._note_imports()

@@ -9,7 +9,7 @@ from types import ModuleType
 
 import wrapt
 
-from gpuprof_auto.inside.guard import Fuse, describe_error
+from gpuprof_auto.inside.guard import Guard, describe_error
 from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.probes.scopes import Instrumentation
 from gpuprof_auto.inside.torch_api import COMPILED_FROM, when_imported
@@ -43,7 +43,7 @@ class AttachedTable:
         if self.table.engine:  # so that an engine whose modules have all moved is still noticed
             modules |= {module.partition(".")[0] for module in modules}
         for name in sorted(modules):
-            when_imported(name, partial(self._imported, name), Fuse(self._journal, f"probing {name}"))
+            when_imported(name, partial(self._imported, name), Guard(self._journal, f"probing {name}"))
 
     def attach(self, probe: Probe, at: Location, module: ModuleType) -> None:
         if self._detached:

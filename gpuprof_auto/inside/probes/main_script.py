@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from gpuprof_auto.inside import core
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.probes.attach import MAIN, AttachedTable, find_target
 from gpuprof_auto.inside.torch_api import when_imported
@@ -40,7 +40,7 @@ class MainScriptWatcher:
 
     def __init__(self, tables: list[AttachedTable], journal: Journal) -> None:
         self._targets = [_Target(table, probe, at) for table in tables for probe, at in table.targets]
-        self._fuse = Fuse(journal, "probing __main__")
+        self._guard = Guard(journal, "probing __main__")
         self._script: FrameType | None = None
         self._pending: dict[_Target, object] = {}  # with what was in its place at the last look
         self._last_lines: dict[str, int] = {}
@@ -48,7 +48,7 @@ class MainScriptWatcher:
         self._spawn_patches: list[Patch] = []
 
     def start(self) -> None:
-        when_imported("multiprocessing.spawn", self._watch_spawn, self._fuse)
+        when_imported("multiprocessing.spawn", self._watch_spawn, self._guard)
         frame: FrameType | None = sys._getframe()
         while frame is not None and not _is_script(frame):
             frame = frame.f_back
@@ -64,7 +64,7 @@ class MainScriptWatcher:
     def _watch_spawn(self, spawn: Any) -> None:
         if self._targets:
             scope = Scope(
-                self._fuse, lambda *args: self._begin_tracing() or None, lambda _: self._end_tracing()
+                self._guard, lambda *args: self._begin_tracing() or None, lambda _: self._end_tracing()
             )
             self._spawn_patches = [add_scopes(spawn, name, scope) for name in ("prepare", "import_main_path")]
 
@@ -89,12 +89,12 @@ class MainScriptWatcher:
 
     def _follow(self, frame: FrameType) -> _TraceFunction | None:
         self._script = frame
-        self._fuse.call(self._find_targets, frame)
+        self._guard.call(self._find_targets, frame)
         return self._on_line(frame, "line", None)
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> _TraceFunction | None:
-        self._fuse.call(self._attach_defined, frame, event == "return")
-        if self._pending and not self._fuse.blown:
+        self._guard.call(self._attach_defined, frame, event == "return")
+        if self._pending and not self._guard.is_off:
             return self._trace_line
         self._end_tracing()
         return None

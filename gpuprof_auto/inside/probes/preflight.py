@@ -4,7 +4,7 @@ import os
 import sys
 
 from gpuprof_auto.inside import torch_api
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.recorder import Recorder, default_rank
 from gpuprof_auto.settings.probe_table import ProbeTable
 
@@ -26,7 +26,7 @@ class Preflight:
     def measure_once(self) -> None:
         if self._measured_pid != os.getpid():
             self._measured_pid = os.getpid()
-            Fuse(self._journal, "--preflight").call(self._measure)
+            Guard(self._journal, "--preflight").call(self._measure)
 
     def _measure(self) -> None:
         from gpuprof_auto.preflight.measure import TIMEOUT_S, measure_rank, own_device_index

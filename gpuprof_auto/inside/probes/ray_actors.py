@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.wrapping.patches import Patch
 from gpuprof_auto.inside.wrapping.scope import Function
 from gpuprof_auto.settings.options import OPTIONS, Settings
@@ -16,7 +16,9 @@ MODULE = "ray.actor"
 _OF_THE_NODE = "${PYTHONPATH}"  # Ray expands it there
 
 
-def pass_settings_to_actors(module: Any, settings: Settings, packages: Collection[str], fuse: Fuse) -> Patch:
+def pass_settings_to_actors(
+    module: Any, settings: Settings, packages: Collection[str], guard: Guard
+) -> Patch:
     """To those whose class is of one of these packages."""
     variables = {
         o.variable: os.environ[o.variable] for o in OPTIONS if os.environ.get(o.variable, "").strip()
@@ -31,7 +33,7 @@ def pass_settings_to_actors(module: Any, settings: Settings, packages: Collectio
     def decorate(create: Function) -> Function:
         @functools.wraps(create)
         def create_with_settings(actor_class: Any, /, *args: Any, **options: Any) -> Any:
-            options |= fuse.call(more_options, actor_class, options.get("runtime_env")) or {}
+            options |= guard.call(more_options, actor_class, options.get("runtime_env")) or {}
             return create(actor_class, *args, **options)
 
         return create_with_settings

@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any
 
 from gpuprof_auto.inside import core, torch_api
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.probes.step_label import StepLabel
 from gpuprof_auto.inside.recorder import Recorder
 from gpuprof_auto.inside.steps.step import Description, StepSource, infer_step
@@ -35,9 +35,9 @@ class RootModuleSteps:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._source = StepSource("the root module", self._describe)
-        fuse = Fuse(recorder.journal, "finding steps by the root module")
-        fuse.on_blow.append(recorder.idle)  # no further step will end the capture
-        self._scopes = Scope(fuse, self._begin, self._end), StepLabel(recorder, self._source)
+        guard = Guard(recorder.journal, "finding steps by the root module")
+        guard.when_off.append(recorder.idle)  # no further step will end the capture
+        self._scopes = Scope(guard, self._begin, self._end), StepLabel(recorder, self._source)
         self._outer: ContextVar[_Call | None] = ContextVar("gpuprof_root", default=None)
         self._sizes: dict[int, int] = {}  # by id, since a module need not be hashable
         self._dominant_size: int | None = None

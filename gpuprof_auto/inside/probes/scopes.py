@@ -18,7 +18,7 @@ from gpuprof_auto.inside.core.conditions import (
     NO_LOG_YET,
     NO_RANK_YET,
 )
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.probes.phases import Phases
 from gpuprof_auto.inside.probes.preflight import Preflight
 from gpuprof_auto.inside.probes.root_module import RootModuleSteps
@@ -35,7 +35,7 @@ from gpuprof_auto.settings.probe_table import INFERRED_STAGE, Location, Probe
 
 
 class Instrumentation:
-    """All the scopes of one probe. Its hooks share a fuse, so the first error switches them all off."""
+    """All the scopes of one probe. Its hooks share a guard, so the first error switches them all off."""
 
     def __init__(
         self,
@@ -47,10 +47,10 @@ class Instrumentation:
     ) -> None:
         self._recorder, self._root_steps, self._preflight = recorder, root_steps, preflight
         self._probe, self._source_name = probe, engine or probe.name
-        self._fuse = Fuse(recorder.journal, f"probe {probe.name}")
+        self._guard = Guard(recorder.journal, f"probe {probe.name}")
         recorder.has_graph_probes |= bool(engine and probe.graph_replay)
         self._scopes = [*self._before(), *self._around(), *self._span_and_step(), *self._after()]
-        self._returned = Scope(self._fuse, self._wrap_returned, extent=Extent.RESULT)
+        self._returned = Scope(self._guard, self._wrap_returned, extent=Extent.RESULT)
         self._returned.replaces_result = True
 
     def decorate(self, function: Function) -> Function:
@@ -93,9 +93,9 @@ class Instrumentation:
     def _around(self) -> Iterator[Scope]:
         probe, loops = self._probe, self._root_steps
         if probe.engine_loop:
-            yield Scope(self._fuse, loops.engine_loop_begins, loops.engine_loop_ends, extent=Extent.YIELDS)
+            yield Scope(self._guard, loops.engine_loop_begins, loops.engine_loop_ends, extent=Extent.YIELDS)
         if probe.builds_graphs and self._recorder.settings.record_graphs:
-            yield Scope(self._fuse, self._graphs_begin, lambda _: self._recorder.has_built_graphs())
+            yield Scope(self._guard, self._graphs_begin, lambda _: self._recorder.has_built_graphs())
         if probe.around:
             scope = self._hook(probe.around, _enter_context, extent=Extent.YIELDS)
             scope.end = _exit_context
@@ -109,15 +109,15 @@ class Instrumentation:
             source = self._step_source()
             emitted = partial(_engine_emits, probe.step_emitted_if, probe.step_nvtx_emitted_if)
             returns = recorder.step_goes_on if source.is_continued else core.step_returns
-            step = Scope(self._fuse, partial(core.begin_step, source), returns)
-            self._fuse.on_blow.append(recorder.idle)  # no further step will end the capture
+            step = Scope(self._guard, partial(core.begin_step, source), returns)
+            self._guard.when_off.append(recorder.idle)  # no further step will end the capture
             scopes = [step, *filter(None, [span]), StepLabel(recorder, source, emitted)]
         elif span and probe.phase:
             phases = Phases(span, _lazily(probe.details) if probe.details else None, recorder.journal)
-            scopes = [Scope(self._fuse, phases.begin, phases.end, name=span.name)]
+            scopes = [Scope(self._guard, phases.begin, phases.end, name=span.name)]
         elif span:
             if probe.label:
-                span.label_calls(partial(self._fuse.call, _lazily(probe.label)))
+                span.label_calls(partial(self._guard.call, _lazily(probe.label)))
             yield span
         for scope in scopes:
             scope.extent = Extent.AWAITS
@@ -126,7 +126,7 @@ class Instrumentation:
             stream_of = _lazily(probe.device_work) if isinstance(probe.device_work, Location) else None
             begin = partial(self._work_begins, stream_of)
             yield Scope(
-                self._fuse, begin, lambda stream: recorder.step_has_launched_work(*stream), when=HAS_DEVICE
+                self._guard, begin, lambda stream: recorder.step_has_launched_work(*stream), when=HAS_DEVICE
             )
 
     def _after(self) -> Iterator[Scope]:
@@ -152,25 +152,25 @@ class Instrumentation:
         self, at: Location, then: Function | None = None, when: int = ALWAYS, extent: Extent = Extent.CALL
     ) -> Scope:
         """`then` gets the hook's answer."""
-        scope = Scope(self._fuse, then, when=when, extent=extent)
+        scope = Scope(self._guard, then, when=when, extent=extent)
         scope.ask = _lazily(at, partial(setattr, scope, "ask"))
         return scope
 
     def _request_hook(self, at: Location, extent: Extent) -> Scope:
-        """With a fuse of its own, so that its failure does not cost the probe's steps."""
-        fuse = Fuse(self._recorder.journal, f"following requests in {self._probe.name}")
-        scope = Scope(fuse, self._recorder.requests_move, when=LOGGING, extent=extent)
+        """With a guard of its own, so that its failure does not cost the probe's steps."""
+        guard = Guard(self._recorder.journal, f"following requests in {self._probe.name}")
+        scope = Scope(guard, self._recorder.requests_move, when=LOGGING, extent=extent)
         scope.ask = _lazily(at, partial(setattr, scope, "ask"))
         return scope
 
     def _load_hook(self, at: Location) -> Scope:
         """An answer of None is passed on too, or the load would stay due."""
-        fuse, hook = Fuse(self._recorder.journal, f"reading the load in {self._probe.name}"), _lazily(at)
+        guard, hook = Guard(self._recorder.journal, f"reading the load in {self._probe.name}"), _lazily(at)
 
         def read(*args: Any, **kwargs: Any) -> None:
             self._recorder.load_is(hook(*args, **kwargs))
 
-        return Scope(fuse, read, when=LOAD_IS_DUE, extent=Extent.RESULT)
+        return Scope(guard, read, when=LOAD_IS_DUE, extent=Extent.RESULT)
 
     def _event(
         self,
@@ -182,7 +182,7 @@ class Instrumentation:
         """On every call, or on those for which a hook says yes."""
         if isinstance(key, Location):
             return self._hook(key, lambda answer: event() if answer else None, when, extent)
-        return Scope(self._fuse, lambda *args, **kwargs: event(), when=when, extent=extent)
+        return Scope(self._guard, lambda *args, **kwargs: event(), when=when, extent=extent)
 
     def _idleness(self, key: bool | Location, extent: Extent) -> Scope:
         recorder = self._recorder

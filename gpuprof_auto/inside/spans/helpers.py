@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 from gpuprof_auto.inside import core, torch_api
 from gpuprof_auto.inside.core.conditions import LOGGING, TRACING
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.spans.span import Span
 from gpuprof_auto.inside.wrapping.wrappers import wrap, wrap_descriptor
@@ -18,7 +18,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Color = str | int | None
 
 _JOURNAL = Journal()  # they work without a session, and may be made before there is one
-_SETTINGS = Fuse(_JOURNAL, "NVTX", "bad-setting").call(load_settings, os.environ) or Settings()
+_SETTINGS = Guard(_JOURNAL, "NVTX", "bad-setting").call(load_settings, os.environ) or Settings()
 _DISABLED = _SETTINGS.disable
 _GATES = _SETTINGS.nvtx
 _NO_SPAN = nullcontext()

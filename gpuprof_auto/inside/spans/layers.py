@@ -8,7 +8,7 @@ from typing import Any
 
 from gpuprof_auto.inside import torch_api
 from gpuprof_auto.inside.core.conditions import ALWAYS, NEVER
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.spans.span import OpenSpan, Span
 from gpuprof_auto.inside.wrapping.patches import Patch, add_scopes
@@ -21,8 +21,8 @@ class LayerSpans:
     def __init__(self, settings: Settings, journal: Journal) -> None:
         self._settings, self._journal = settings, journal
         self._is_gated = "layers" in settings.nvtx
-        self._fuse = Fuse(journal, "--layers")
-        self._scope = Scope(self._fuse, self._begin, Span.close)
+        self._guard = Guard(journal, "--layers")
+        self._scope = Scope(self._guard, self._begin, Span.close)
         self._patch: Patch | None = None
         self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._named_for: tuple[int, bool] | None = None
@@ -43,7 +43,7 @@ class LayerSpans:
         if is_new := id(model) not in self._models:
             self._models[id(model)] = model
             if self._named_for is not None:
-                self._fuse.call(self._name_children, model)
+                self._guard.call(self._name_children, model)
         return is_new
 
     def set_recording(self, piece: Settings | None) -> None:
@@ -58,8 +58,8 @@ class LayerSpans:
             self._named_for = wanted
             self._spans.clear()
             for model in list(self._models.values()):
-                self._fuse.call(self._name_children, model)
-        self._is_on = bool(depth) and not self._fuse.blown
+                self._guard.call(self._name_children, model)
+        self._is_on = bool(depth) and not self._guard.is_off
         self._scope.when = ALWAYS if self._is_on else NEVER
         self.update()
 

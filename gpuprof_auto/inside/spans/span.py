@@ -6,7 +6,7 @@ from typing import Any
 from gpuprof_auto.inside import core, torch_api
 from gpuprof_auto.inside.core.conditions import ALWAYS, TRACING
 from gpuprof_auto.inside.core.names import NOT_LOGGED, names
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.spans import nvtx_ranges
 from gpuprof_auto.inside.spans.annotations import annotations, kineto_safe
@@ -37,7 +37,7 @@ class Span(Scope):
     ) -> None:
         name = names.code(title, role) if is_logged else NOT_LOGGED
         when = ALWAYS if nvtx else TRACING
-        super().__init__(Fuse(journal, f"span {title}"), self._begin, self.close, when=when, name=name)
+        super().__init__(Guard(journal, f"span {title}"), self._begin, self.close, when=when, name=name)
         self.title, self.color, self.nvtx = title, color, nvtx
         self._journal, self._engine_emits = journal, engine_emits
         self._annotation: str | None = None

@@ -8,7 +8,7 @@ from typing import Any
 import wrapt
 
 from gpuprof_auto.inside import torch_api
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.wrapping.scope import Function, Scope
 from gpuprof_auto.inside.wrapping.wrappers import wrap, wrap_descriptor
 
@@ -47,8 +47,8 @@ def add_scopes(target: Any, path: str, *scopes: Scope) -> Patch:
     return Patch(target, path, functools.partial(wrap, scopes=scopes))
 
 
-def call_before(target: Any, path: str, callback: Callable[[], object], fuse: Fuse) -> Patch:
-    return add_scopes(target, path, Scope(fuse, lambda *args, **kwargs: callback()))
+def call_before(target: Any, path: str, callback: Callable[[], object], guard: Guard) -> Patch:
+    return add_scopes(target, path, Scope(guard, lambda *args, **kwargs: callback()))
 
 
 def _is_ordinary_function(function: Any) -> bool:

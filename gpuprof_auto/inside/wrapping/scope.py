@@ -7,7 +7,7 @@ from typing import Any
 from gpuprof_auto.inside import core
 from gpuprof_auto.inside.core.conditions import ALWAYS, NEVER
 from gpuprof_auto.inside.core.names import NOT_LOGGED
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.rundir.step_log import SPANS
 
@@ -25,14 +25,14 @@ class Extent(Enum):
 
 
 class Scope(core.Scope):
-    """`core.twin.scopes` says what the fields mean. The fuse gets its errors, and then switches it off."""
+    """`core.twin.scopes` says what the fields mean. The guard gets its errors, and then switches it off."""
 
     reads_arguments = True  # only a plain span does not
     replaces_result = False  # with its token; only the first of a call's RESULT scopes can
 
     def __init__(
         self,
-        fuse: Fuse,
+        guard: Guard,
         begin: Function | None = None,
         end: Function | None = None,
         *,
@@ -42,9 +42,9 @@ class Scope(core.Scope):
         name: int = NOT_LOGGED,
         ring: int = SPANS,
     ) -> None:
-        self.ask, self.begin, self.end, self.fail = ask, begin, end, fuse.blow
+        self.ask, self.begin, self.end, self.fail = ask, begin, end, guard.switch_off
         self.when, self.extent, self.name, self.ring = when, extent, name, ring
-        fuse.on_blow.append(self.switch_off)
+        guard.when_off.append(self.switch_off)
 
     def switch_off(self) -> None:
         self.when, self.name = NEVER, NOT_LOGGED
@@ -55,4 +55,4 @@ class Scope(core.Scope):
 
 
 def _inert_scope() -> Scope:
-    return Scope(Fuse(Journal(), "a copied probe"), when=NEVER)
+    return Scope(Guard(Journal(), "a copied probe"), when=NEVER)

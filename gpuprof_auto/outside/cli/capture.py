@@ -30,9 +30,9 @@ def capture(run: Path, windows: str, timeout: float | None, **flags: Any) -> Non
     did not answer or a capture fell short.
     """
     from gpuprof_auto.outside.finish.finish import finish_run
-    from gpuprof_auto.outside.finish.manifest import read_manifest
-    from gpuprof_auto.outside.finish.summary import describe_request
+    from gpuprof_auto.outside.finish.summary import describe_order
     from gpuprof_auto.outside.live import orders
+    from gpuprof_auto.outside.runs.manifest import read_manifest
 
     if not parse_setting("WINDOWS", windows, parse_windows):
         raise InputError("WINDOWS is empty: expected such as decode:5")
@@ -41,18 +41,18 @@ def capture(run: Path, windows: str, timeout: float | None, **flags: Any) -> Non
     inherited = read_manifest(directory).settings | {"GPUPROF_PROBES": "", "GPUPROF_PROFILE_ID": ""}
     settings = load_settings(inherited | variables)
     with long_work():
-        request = orders.arm(directory, settings, variables)
-        if request.silent:
-            say(f"{orders.describe_ranks(request.silent)} did not answer; the others go ahead")
-        say(f"armed {','.join(map(str, settings.windows))} as {request.id}; waiting for the steps")
+        order = orders.arm(directory, settings, variables)
+        if order.silent:
+            say(f"{orders.describe_ranks(order.silent)} did not answer; the others go ahead")
+        say(f"armed {','.join(map(str, settings.windows))} as {order.id}; waiting for the steps")
         try:
-            orders.wait_for(directory, request, sum(w.steps * w.repeat for w in settings.windows), timeout)
+            orders.wait_for(directory, order, sum(w.steps * w.repeat for w in settings.windows), timeout)
         except KeyboardInterrupt:
             say("ending the capture early")
-        orders.stop(directory, request.id)
-        lines, files, is_whole = describe_request(finish_run(directory, ended=False), request.id)
+        orders.stop(directory, order.id)
+        lines, files, is_whole = describe_order(finish_run(directory, ended=False), order.id)
     for line in lines:
         say(line)
     for file in files:
         click.echo(os.fsencode(directory.path / file))
-    raise SystemExit(0 if is_whole and not request.silent else 3)
+    raise SystemExit(0 if is_whole and not order.silent else 3)

@@ -7,11 +7,11 @@ from functools import partial
 
 from gpuprof_auto.outside.cli.common import as_text, long_work, say, say_lines
 from gpuprof_auto.outside.finish.finish import finish_locked_run, finish_run
-from gpuprof_auto.outside.finish.journals import read_journals
-from gpuprof_auto.outside.finish.manifest import Manifest, read_manifest
 from gpuprof_auto.outside.finish.summary import summarize
 from gpuprof_auto.outside.forks import TimedFork
 from gpuprof_auto.outside.monitor.disk import make_room
+from gpuprof_auto.outside.runs.manifest import Manifest, read_manifest
+from gpuprof_auto.outside.runs.processes import read_journals
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.settings.options import Settings
 

@@ -31,7 +31,7 @@ def ranks(paths: tuple[Path, ...], as_json: bool, **when: str | None) -> None:
         from gpuprof_auto.outside.evidence.sources import Sources
         from gpuprof_auto.outside.history.coverage import QUESTION, cover
         from gpuprof_auto.outside.history.text import describe_lateness
-        from gpuprof_auto.outside.ranks.jury import judge_ranks
+        from gpuprof_auto.outside.ranks.compare import judge_ranks
 
         sources = Sources(paths)
         part, _, covered, _, history = cover(sources, asked_period(sources, **when), QUESTION)

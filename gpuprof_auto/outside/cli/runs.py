@@ -12,9 +12,9 @@ _MOST_NAMED = 5
 
 def follow_live_run(path: Path) -> RunDirectory:
     """For the commands that watch or steer a server."""
-    from gpuprof_auto.outside.finish.damage import find_damage
-    from gpuprof_auto.outside.finish.journals import read_journals
-    from gpuprof_auto.outside.live.restarts import live_run
+    from gpuprof_auto.outside.runs.damage import find_damage
+    from gpuprof_auto.outside.runs.processes import read_journals
+    from gpuprof_auto.outside.runs.restarts import live_run
 
     if (run := live_run(first := RunDirectory(path.absolute()))) == first:
         name_newer_runs([path])

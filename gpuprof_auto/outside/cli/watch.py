@@ -37,9 +37,9 @@ def watch(folder: Path, **flags: Any) -> None:
     It waits for a live run there, and finishes it when its processes have ended. It never signals them.
     """
     from gpuprof_auto.outside.cli.ending import end_run
-    from gpuprof_auto.outside.finish.manifest import read_manifest
-    from gpuprof_auto.outside.live.restarts import live_run
     from gpuprof_auto.outside.monitor.duties import monitoring
+    from gpuprof_auto.outside.runs.manifest import read_manifest
+    from gpuprof_auto.outside.runs.restarts import live_run
 
     settings, run = load_settings(environment_with(flags)), RunDirectory(folder.absolute())
     if settings.metrics_file:
@@ -79,6 +79,6 @@ def _wait_for_end(run: RunDirectory) -> None:
 
 
 def _is_live(run: RunDirectory) -> bool:
-    from gpuprof_auto.outside.hangs.signs import may_be_alive
+    from gpuprof_auto.outside.runs.heartbeat import may_be_alive
 
     return any(may_be_alive(folder, time.time_ns()) for folder in run.process_folders())

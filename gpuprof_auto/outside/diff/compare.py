@@ -20,11 +20,11 @@ from gpuprof_auto.outside.diff.results import Diff, Part, StageChange
 from gpuprof_auto.outside.diff.serving import compare_batches, compare_request_times, compare_throughput
 from gpuprof_auto.outside.diff.setups import compare_setups
 from gpuprof_auto.outside.evidence.activity import Activity, Traced
-from gpuprof_auto.outside.evidence.members import Leaders
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.evidence.steps import Breakdown, Steps, mean_per_step
 from gpuprof_auto.outside.period import Period
 from gpuprof_auto.outside.requests.served import Served
+from gpuprof_auto.outside.runs.job_ranks import Leaders
 from gpuprof_auto.outside.startup import IDLE, OTHER_IMPORTS, read_startup
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ms
@@ -52,7 +52,7 @@ class _Evidence:
         return Period(min(edges_ns), max(edges_ns)) if edges_ns else None
 
     def timed(self, by_logs: bool) -> Sequence[Activity]:
-        return self.logs if by_logs else _of_leaders(sorted(self.stepped, key=lambda t: t.member.order))
+        return self.logs if by_logs else _of_leaders(sorted(self.stepped, key=lambda t: t.rank.order))
 
 
 def compare(old_sources: Sources, new_sources: Sources) -> Diff:
@@ -114,7 +114,7 @@ def _compare_startups(*both: Sources) -> list[Part]:
 
 def _of_leaders(activities: Iterable[_Activity]) -> list[_Activity]:
     leaders = Leaders()
-    return [activity for activity in activities if leaders.includes(activity.member)]
+    return [activity for activity in activities if leaders.includes(activity.rank)]
 
 
 def _change(

@@ -110,7 +110,7 @@ def compare_request_times(old: Served, new: Served) -> dict[str, RequestTime]:
 
 def _at_capacity(served: Served) -> tuple[Steps | None, bool]:
     """The steps during which requests waited, or else all, and which of the two."""
-    replicas = [replica for replica in served.replicas.values() if replica.member]
+    replicas = [replica for replica in served.replicas.values() if replica.rank]
     if not replicas:
         return None, False
     steps = Steps.join([replica.steps for replica in replicas])

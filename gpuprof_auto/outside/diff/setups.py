@@ -22,7 +22,7 @@ def compare_setups(old: Sources, new: Sources) -> list[Difference]:
 
 
 def _setup(sources: Sources, with_engine: bool) -> dict[str, str]:
-    setup = {"ranks": str(len(sources.members))}
+    setup = {"ranks": str(len(sources.ranks))}
     for manifest in (run.manifest for run in sources.runs[:1]):
         setup |= manifest.versions | {name: version for name, version in manifest.engines.items() if version}
         setup |= manifest.engine_settings if with_engine else {}

@@ -8,11 +8,11 @@ import numpy as np
 from gpuprof_auto.outside.evidence.intervals import Cover
 from gpuprof_auto.outside.evidence.kernels import Collectives, Kernels
 from gpuprof_auto.outside.evidence.losses import Losses
-from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.named_work import NamedWork
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.steps import Breakdown, Steps
 from gpuprof_auto.outside.period import Period
+from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.traces.columns import Column
 
 
@@ -23,7 +23,7 @@ class StackSample(NamedTuple):
 
 @dataclass(frozen=True)
 class Activity:
-    member: Member
+    rank: JobRank
     steps: Steps
     spans: Breakdown[str]
     roles: Roles
@@ -66,7 +66,7 @@ class Logged(Activity):
     def without_pauses(cls, a: Activity) -> "Logged":
         never = Cover(a.steps.start_ns[:0], a.steps.end_ns[:0])
         return cls(
-            a.member,
+            a.rank,
             a.steps,
             a.spans,
             a.roles,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuprof_auto.engines.sglang import STAGE_OF_MODE
-from gpuprof_auto.outside.evidence.processes import Process
+from gpuprof_auto.outside.evidence.process_events import ProcessEvents
 from gpuprof_auto.outside.evidence.steps import DECODE, MIXED, OTHER, PREFILL, UNKNOWN
 from gpuprof_auto.outside.traces.columns import Column, map_rows
 from gpuprof_auto.outside.traces.model import ANNOTATION, Events, Trace
@@ -47,7 +47,7 @@ def stage_of_capture(capture: str) -> int:
     return OTHER if stage == _EMPTY else stage
 
 
-def steps_of(trace: Trace, process: Process, default_stage: int = OTHER) -> Labelled | None:
+def steps_of(trace: Trace, process: ProcessEvents, default_stage: int = OTHER) -> Labelled | None:
     annotations = trace.events[trace.slices_of(ANNOTATION) & process.on_host]
     return find_steps(annotations, trace.names.all, default_stage)
 

@@ -4,18 +4,18 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Logged, StackSample
 from gpuprof_auto.outside.evidence.intervals import Cover
-from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.spans import Intervals, SpansOfSteps
 from gpuprof_auto.outside.evidence.steps import DECODE, UNKNOWN, Steps, gaps_between
-from gpuprof_auto.outside.steps.reader import StepLog
+from gpuprof_auto.outside.runs.job_ranks import JobRank
+from gpuprof_auto.outside.runs.step_log import StepLog
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, UNKNOWN_COUNT
 
 _SMALLEST_RING = 10_000  # spans; a log with fewer has lost none
 
 
-def read_logged(member: Member, log: StepLog) -> Logged | None:
+def read_logged(rank: JobRank, log: StepLog) -> Logged | None:
     """None if no step has ended."""
     records, spans = _ended(log.steps), _ended(log.spans)
     if not len(records):
@@ -26,7 +26,7 @@ def read_logged(member: Member, log: StepLog) -> Logged | None:
     waits = _named(log, spans, COLLECTIVE_WAIT, *roles.names("wait"))
     lacks_spans = len(spans) > _SMALLEST_RING or (len(spans) and "spans" in log.skipped)
     return Logged(
-        member=member,
+        rank=rank,
         steps=steps,
         spans=SpansOfSteps(
             [*log.names, log.name(-1)], roles, intervals, steps, records["thread"]

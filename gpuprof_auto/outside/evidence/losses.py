@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.intervals import Cover
 from gpuprof_auto.outside.evidence.labels import Labelled, steps_of
-from gpuprof_auto.outside.evidence.processes import Process, split_by_process
+from gpuprof_auto.outside.evidence.process_events import ProcessEvents, split_by_process
 from gpuprof_auto.outside.evidence.steps import OTHER
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column, look_up
 from gpuprof_auto.outside.traces.model import (
@@ -36,7 +36,7 @@ class Losses(NamedTuple):
     unfinished: Events  # calls whose kernels may not have ended when the trace did
 
 
-def find_losses(trace: Trace, process: Process, steps: Labelled | None) -> Losses:
+def find_losses(trace: Trace, process: ProcessEvents, steps: Labelled | None) -> Losses:
     is_call = trace.slices_of(RUNTIME, DRIVER) & process.on_host
     calls = trace.events[is_call & trace.named(_LAUNCH.search) & (trace.events.link != NO_LINK)]
     calls = calls[~_builds_graph(trace, is_call, calls)]
@@ -59,7 +59,12 @@ def find_losses(trace: Trace, process: Process, steps: Labelled | None) -> Losse
 
 
 def steps_that_lack_kernels(
-    trace: Trace, process: Process, losses: Losses, steps: Labelled, are_marked: bool, step_of_work: Column
+    trace: Trace,
+    process: ProcessEvents,
+    losses: Losses,
+    steps: Labelled,
+    are_marked: bool,
+    step_of_work: Column,
 ) -> Column:
     """A piece that marks no steps is not given up for a few launches."""
 
@@ -111,7 +116,7 @@ def _builds_graph(trace: Trace, is_call: Column, calls: Events) -> Column:
     return np.searchsorted(begins, calls.start_ns) + was_open > np.searchsorted(ends, calls.start_ns)
 
 
-def _count_unlinked(process: Process, work: Events) -> int:
+def _count_unlinked(process: ProcessEvents, work: Events) -> int:
     """Work without a launch, but for that which was launched before the trace began."""
     is_linked = process.call != NOT_FOUND
     first_ns = work.start_ns[is_linked].min() if is_linked.any() else 0

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.callers import NO_LAYER, Caller, find_callers
 from gpuprof_auto.outside.evidence.kinds import kind_of_work
-from gpuprof_auto.outside.evidence.processes import Process
+from gpuprof_auto.outside.evidence.process_events import ProcessEvents
 from gpuprof_auto.outside.evidence.repetition import layers_by_repetition
 from gpuprof_auto.outside.evidence.steps import Breakdown
 from gpuprof_auto.outside.graphs.library import GraphNames
@@ -36,7 +36,7 @@ class NamedWork(NamedTuple):
 
 def name_work(
     trace: Trace,
-    process: Process,
+    process: ProcessEvents,
     step: Column,
     duration_ns: Column,
     is_forward: Column,

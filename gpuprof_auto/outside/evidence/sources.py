@@ -18,43 +18,30 @@ from gpuprof_auto.outside.evidence.intervals import Cover
 from gpuprof_auto.outside.evidence.labels import steps_of
 from gpuprof_auto.outside.evidence.logged import read_logged
 from gpuprof_auto.outside.evidence.losses import describe_losses
-from gpuprof_auto.outside.evidence.members import Leaders, Member, Roster
-from gpuprof_auto.outside.evidence.processes import Process, split_by_process
-from gpuprof_auto.outside.evidence.request_log import RequestLog
+from gpuprof_auto.outside.evidence.process_events import ProcessEvents, split_by_process
 from gpuprof_auto.outside.evidence.traced import Known, read_traced
 from gpuprof_auto.outside.files import noting_failure
-from gpuprof_auto.outside.finish.damage import find_damage
-from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
-from gpuprof_auto.outside.finish.manifest import Manifest, read_manifest
 from gpuprof_auto.outside.graphs.captured import captured_graphs
 from gpuprof_auto.outside.graphs.library import GraphLibrary
-from gpuprof_auto.outside.hangs.signs import Signs
 from gpuprof_auto.outside.period import WHOLE_RUN, Period
 from gpuprof_auto.outside.readers.archives import file_on_disk
 from gpuprof_auto.outside.readers.discovery import find_traces, traces_in
 from gpuprof_auto.outside.readers.formats import read_trace
-from gpuprof_auto.outside.steps.reader import StepLog, extent_of, read_end_of_log, read_header, read_step_log
+from gpuprof_auto.outside.runs.damage import find_damage
+from gpuprof_auto.outside.runs.heartbeat import Heartbeat
+from gpuprof_auto.outside.runs.job_ranks import JobRank, JobRanks, Leaders
+from gpuprof_auto.outside.runs.processes import Process
+from gpuprof_auto.outside.runs.request_log import RequestLog
+from gpuprof_auto.outside.runs.run import Run, is_run, read_run, runs_or_itself
+from gpuprof_auto.outside.runs.step_log import StepLog, extent_of, read_end_of_log, read_header, read_step_log
 from gpuprof_auto.outside.traces.collectives import find_collectives
 from gpuprof_auto.outside.traces.columns import NOT_FOUND
+from gpuprof_auto.outside.traces.identity import TraceIdentity, axes_in, identities_of, label_of_process
 from gpuprof_auto.outside.traces.model import GPU_WORK, KERNEL, Trace
-from gpuprof_auto.outside.traces.origin import Origin, axes_in, label_of_process, origins_of
 from gpuprof_auto.outside.words import as_ms, counted
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.names import Rank
-from gpuprof_auto.rundir.records import LayersNamed, ModelFound, ProcessStarted, WorkerReady
-
-
-@dataclass(frozen=True)
-class Run:
-    directory: RunDirectory
-    manifest: Manifest
-    workers: list[tuple[Member, ProcessLog]]
-    others: list[ProcessLog]  # such as the front end
-
-    @cached_property
-    def layer_heads(self) -> set[str]:
-        logs = [*(log for _, log in self.workers), *self.others]
-        return {head for log in logs for named in log.every(LayersNamed) for head in named.heads}
+from gpuprof_auto.rundir.records import ModelFound, ProcessStarted
 
 
 @dataclass(frozen=True)
@@ -86,11 +73,13 @@ class Sources:
         self.period = WHOLE_RUN
         self.left_out: Container[Path] = ()
         self.unread: list[Path] = []  # traces outside any run
-        self.graphs, self._roster = graphs or GraphLibrary(), Roster()
-        paths = list({path.resolve(): path for given in paths for path in _runs_or_itself(given)}.values())
+        self.graphs, self._job_ranks = graphs or GraphLibrary(), JobRanks()
+        paths = list({path.resolve(): path for given in paths for path in runs_or_itself(given)}.values())
         self.paths = paths
-        self.runs = [self._read_run(RunDirectory(path)) for path in paths if _is_run(path)]
-        self._loose = list(find_traces(path for path in paths if not _is_run(path)))
+        self.runs = [read_run(RunDirectory(path), self._job_ranks) for path in paths if is_run(path)]
+        for run in self.runs:
+            self.problems += find_damage(run.directory, run.processes)
+        self._loose = list(find_traces(path for path in paths if not is_run(path)))
 
     def during(self, period: Period, left_out: Container[Path] = ()) -> "Sources":
         """`left_out` are traces of the runs."""
@@ -102,22 +91,22 @@ class Sources:
     def life(self) -> Period:
         """Up to now, or to the last that was logged. It ends at 0 if there is no step log."""
         firsts_ns, lasts_ns = [], []
-        for process in filter(ProcessLog.has_step_log, self.processes):
+        for process in filter(Process.has_step_log, self.processes):
             with suppress(InputError):  # reading it tells
                 first_ns, _, last_ns = extent_of(process.folder.step_log)
                 started = process.last(ProcessStarted)
                 firsts_ns.append(min(first_ns, (started and started.unix_time_ns) or first_ns))
-                lasts_ns.append(max(last_ns, Signs.of(process.folder).heartbeat_ns))
+                lasts_ns.append(max(last_ns, Heartbeat.of(process.folder).unix_ns))
                 lasts_ns += [time.time_ns()] if process.folder.is_alive() else []
         return Period(min(firsts_ns, default=0), max(lasts_ns, default=0))
 
     @property
-    def workers(self) -> list[tuple[Member, ProcessLog]]:
+    def workers(self) -> list[tuple[JobRank, Process]]:
         return [worker for run in self.runs for worker in run.workers]
 
     @property
-    def processes(self) -> list[ProcessLog]:
-        return [process for run in self.runs for process in (*(log for _, log in run.workers), *run.others)]
+    def processes(self) -> list[Process]:
+        return [process for run in self.runs for process in run.processes]
 
     @property
     def has_loose_traces(self) -> bool:
@@ -135,9 +124,9 @@ class Sources:
         return files | {file: None for file in self._loose if file.resolve() not in taken}
 
     @property
-    def members(self) -> list[Member]:
+    def ranks(self) -> list[JobRank]:
         """Whole once the traces have been read."""
-        return self._roster.members
+        return self._job_ranks.ranks
 
     @property
     def files(self) -> list[Path]:
@@ -145,28 +134,26 @@ class Sources:
         return [*map(file_on_disk, self._files), *filter(Path.exists, manifests)]
 
     @property
-    def models(self) -> dict[Member, ModelFound]:
+    def models(self) -> dict[JobRank, ModelFound]:
         """Each worker's largest, since it may also have one that drafts."""
-        found = {member: log.every(ModelFound) for run in self.runs for member, log in run.workers}
+        found = {rank: log.every(ModelFound) for run in self.runs for rank, log in run.workers}
         return {
-            member: max(own, key=lambda m: m.layer_bytes + m.expert_bytes)
-            for member, own in found.items()
-            if own
+            rank: max(own, key=lambda m: m.layer_bytes + m.expert_bytes) for rank, own in found.items() if own
         }
 
     def logs(self, only_leaders: bool = False) -> Iterator[Logged]:
         workers, leaders = sorted(self.workers, key=lambda worker: worker[0].order), Leaders()
-        for done, (member, process) in enumerate(workers):
+        for done, (rank, process) in enumerate(workers):
             progress.report("reading step logs", done, len(workers))
-            if only_leaders and not leaders.includes(member):
+            if only_leaders and not leaders.includes(rank):
                 continue
-            logged = read_logged(member, log) if (log := self.step_log_of(process)) else None
+            logged = read_logged(rank, log) if (log := self.step_log_of(process)) else None
             if logged and self.period != WHOLE_RUN:
                 logged = logged.during(self.period)
             if logged:
                 yield logged
 
-    def step_log_of(self, process: ProcessLog, last_s: float | None = None) -> StepLog | None:
+    def step_log_of(self, process: Process, last_s: float | None = None) -> StepLog | None:
         """For the period, or else its last seconds."""
         with noting_failure(path := process.folder.step_log, self.problems):
             if process.has_step_log():
@@ -185,12 +172,12 @@ class Sources:
     def traces(self) -> Iterator[tuple[TraceFile, list[Traced]]]:
         """A file that cannot be read is left out, unless there is nothing else. So is a front end's."""
         front_ends, errors, has_ranks = [], [], False
-        for origin, run in zip(origins_of(self._files), self._files.values(), strict=True):
+        for identity, run in zip(identities_of(self._files), self._files.values(), strict=True):
             try:
-                described, traced, is_front_end = self._read_file(origin, run)
+                described, traced, is_front_end = self._read_file(identity, run)
             except InputError as error:
                 errors.append(error)
-                self.unread += [] if run else [origin.path]
+                self.unread += [] if run else [identity.path]
                 continue
             if is_front_end:
                 front_ends.append((described, traced))
@@ -202,40 +189,23 @@ class Sources:
         self.problems += [f"left out {error}" for error in errors] + self.graphs.problems
         yield from ((described, [] if has_ranks else traced) for described, traced in front_ends)
 
-    def _read_run(self, directory: RunDirectory) -> Run:
-        run = Run(directory, read_manifest(directory), [], [])
-        self.problems += find_damage(directory, logs := read_journals(directory))
-        readies = filter(None, (process.last(WorkerReady) for process in logs))
-        lone_workers = Counter(ready.rank.label for ready in readies if ready.rank.world_size == 1)
-        for process in logs:
-            if ready := process.last(WorkerReady):
-                is_repeat = ready.rank.world_size == 1 and bool(run.workers)  # a server of its own
-                place = process.folder.path if is_repeat else directory.path
-                pid = process.folder.pid if lone_workers[ready.rank.label] > 1 else None
-                run.workers.append(
-                    (self._roster.member(place, ready.rank, process.folder.host, pid), process)
-                )
-            else:
-                run.others.append(process)
-        return run
-
-    def _read_file(self, origin: Origin, run: Run | None) -> tuple[TraceFile, list[Traced], bool]:
-        trace = read_trace(file := origin.path)
-        origin, processes = origin.with_header(trace.header), list(split_by_process(trace))
+    def _read_file(self, identity: TraceIdentity, run: Run | None) -> tuple[TraceFile, list[Traced], bool]:
+        trace = read_trace(file := identity.path)
+        identity, processes = identity.with_header(trace.header), list(split_by_process(trace))
         capture = next((c for c in run.manifest.captures if c.file == file.name), None) if run else None
         numbers = [step.number for step in capture.steps] if capture else []
-        known = Known(file, origin.capture, numbers, run.layer_heads if run else set(), self.graphs)
+        known = Known(file, identity.capture, numbers, run.layer_heads if run else set(), self.graphs)
         only_builds_graphs = _only_builds_graphs(trace, processes[0])
-        is_front_end = run is None and (only_builds_graphs or _is_front_end(trace, origin, processes[0]))
+        is_front_end = run is None and (only_builds_graphs or _is_front_end(trace, identity, processes[0]))
         traced = []
         for index, process in enumerate(processes):
             if is_front_end:
-                member = Member(NOT_FOUND, Rank(), origin.host, file, is_named=False)
+                rank = JobRank(job=NOT_FOUND, host=identity.host, place=file, is_named=False)
             else:
-                member = _worker_of(run, trace, process, capture.rank if capture else None) or self._member(
-                    trace, origin, processes, index
+                rank = _worker_of(run, trace, process, capture.rank if capture else None) or self._rank(
+                    trace, identity, processes, index
                 )
-            traced.append(read_traced(trace, process, member, known))
+            traced.append(read_traced(trace, process, rank, known))
         if only_builds_graphs:
             traced = [replace(one, lacks_kernels=np.ones(len(one.steps), bool)) for one in traced]
             self.problems.append(
@@ -244,21 +214,23 @@ class Sources:
         self.problems += [f"{file}: {doubt}" for doubt in _doubts(traced)]
         return _describe_file(file, trace, traced), traced, is_front_end
 
-    def _member(self, trace: Trace, origin: Origin, processes: list[Process], index: int) -> Member:
+    def _rank(
+        self, trace: Trace, identity: TraceIdentity, processes: list[ProcessEvents], index: int
+    ) -> JobRank:
         if (pid := processes[index].pid) is not None:
             axes = axes_in(label := label_of_process(trace.tracks, pid))
-            world_size = max(len(processes), (origin.world_size or 0) if label else 0)
+            world_size = max(len(processes), (identity.world_size or 0) if label else 0)
             rank = _rank_of(axes, axes["TP"] if list(axes) == ["TP"] else index, world_size)
-            return self._roster.member(origin.path, rank, origin.host)
-        if origin.is_rank:
-            number = origin.axes.get("TP", 0) if origin.number is None else origin.number
-            rank = _rank_of(origin.axes, number, origin.world_size or 1)
-            return self._roster.member(origin.path.parent, rank, origin.host)
-        process = origin.path.parent, origin.process_name, origin.host
-        return self._roster.unnamed(process, origin.path, origin.host)
+            return self._job_ranks.add(identity.path, rank, identity.host)
+        if identity.is_rank:
+            number = identity.axes.get("TP", 0) if identity.number is None else identity.number
+            rank = _rank_of(identity.axes, number, identity.world_size or 1)
+            return self._job_ranks.add(identity.path.parent, rank, identity.host)
+        process = identity.path.parent, identity.process_name, identity.host
+        return self._job_ranks.add_unnamed(process, identity.path, identity.host)
 
 
-def _may_have_requests(process: ProcessLog) -> bool:
+def _may_have_requests(process: Process) -> bool:
     try:
         regions = read_header(process.folder.step_log).regions if process.has_step_log() else []
     except InputError:
@@ -266,27 +238,12 @@ def _may_have_requests(process: ProcessLog) -> bool:
     return any(region.used for region in regions if region.kind == "request_events")
 
 
-def _is_run(path: Path) -> bool:
-    return RunDirectory(path).exists()
-
-
-def _runs_or_itself(path: Path) -> list[Path]:
-    """A folder may hold a run for each node of one job."""
-    if path.name == RunDirectory(path).manifest.name and _is_run(path.parent):
-        return [path.parent]
-    runs = [] if _is_run(path) or not path.is_dir() else sorted(filter(_is_run, path.iterdir()))
-    labels = [label for run in runs for label in {w.label for w in read_manifest(RunDirectory(run)).ranks}]
-    if len(set(labels)) < len(labels):
-        raise InputError(f"{path} holds {len(runs)} runs: name those that you mean, such as {runs[-1]}")
-    return runs or [path]
-
-
-def _worker_of(run: Run | None, trace: Trace, process: Process, rank: int | None) -> Member | None:
+def _worker_of(run: Run | None, trace: Trace, process: ProcessEvents, number: int | None) -> JobRank | None:
     pids = {track.pid for track in trace.tracks.all} if process.pid is None else {process.pid}
-    for member, log in run.workers if run else ():
+    for rank, log in run.workers if run else ():
         started = log.last(ProcessStarted)
-        if started and started.pid in pids and rank in (None, member.rank.number):
-            return member
+        if started and started.pid in pids and number in (None, rank.number):
+            return rank
     return None
 
 
@@ -294,14 +251,14 @@ def _rank_of(axes: dict[str, int], number: int, world_size: int) -> Rank:
     return Rank(number, world_size, axes.get("TP", number), axes.get("DP"), axes.get("PP"), axes.get("EP"))
 
 
-def _is_front_end(trace: Trace, origin: Origin, process: Process) -> bool:
+def _is_front_end(trace: Trace, identity: TraceIdentity, process: ProcessEvents) -> bool:
     """Or of any other process that shows no sign of being a rank."""
-    if origin.is_front_end or len(process.work) or origin.is_rank:
-        return origin.is_front_end
+    if identity.is_front_end or len(process.work) or identity.is_rank:
+        return identity.is_front_end
     return steps_of(trace, process) is None and not find_collectives(trace).any()
 
 
-def _only_builds_graphs(trace: Trace, process: Process) -> bool:
+def _only_builds_graphs(trace: Trace, process: ProcessEvents) -> bool:
     return sum(len(graph.kernels) for graph in captured_graphs(trace)) > len(process.work)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpuprof_auto.outside.evidence.kinds import is_copy_within_device, waits_for_gpu
-from gpuprof_auto.outside.evidence.processes import Process
+from gpuprof_auto.outside.evidence.process_events import ProcessEvents
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column, groups
 from gpuprof_auto.outside.traces.model import DRIVER, RUNTIME, Events, Trace
 
@@ -23,7 +23,7 @@ def without_early_starts(trace: Trace, work: Events) -> Events:
     return replace(work, start_ns=start_ns, duration_ns=end_ns - start_ns)
 
 
-def blocking_calls(trace: Trace, process: Process) -> Column:
+def blocking_calls(trace: Trace, process: ProcessEvents) -> Column:
     """A mask. A copy's call waited for the GPU only if it lasted until the copy was done."""
     events, is_launched = trace.events, process.call != NOT_FOUND
     work, call = process.work[is_launched], process.call[is_launched]

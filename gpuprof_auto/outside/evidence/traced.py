@@ -15,14 +15,14 @@ from gpuprof_auto.outside.evidence.kernels import Kernels
 from gpuprof_auto.outside.evidence.kinds import kind_of_layer, kind_of_work
 from gpuprof_auto.outside.evidence.labels import Labelled, find_steps, is_step_label, stage_of_capture
 from gpuprof_auto.outside.evidence.losses import find_losses, steps_that_lack_kernels
-from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.named_work import Launched, NamedWork, name_work
-from gpuprof_auto.outside.evidence.processes import Process
+from gpuprof_auto.outside.evidence.process_events import ProcessEvents
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.spans import BETWEEN_STEPS, IN_STEP, Intervals, SpansOfSteps
 from gpuprof_auto.outside.evidence.steps import OTHER, PREFILL, UNKNOWN, Breakdown, Steps, gaps_between
 from gpuprof_auto.outside.evidence.streams import blocking_calls, without_early_starts
 from gpuprof_auto.outside.graphs.library import GraphLibrary
+from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.traces.collectives import find_collectives, is_collective
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column, map_rows
 from gpuprof_auto.outside.traces.model import (
@@ -52,12 +52,12 @@ class Known(NamedTuple):
     graphs: GraphLibrary
 
 
-def read_traced(trace: Trace, process: Process, member: Member, known: Known) -> Traced:
-    return _Reader(trace, process, known).read(member)
+def read_traced(trace: Trace, process: ProcessEvents, rank: JobRank, known: Known) -> Traced:
+    return _Reader(trace, process, known).read(rank)
 
 
 class _Reader:
-    def __init__(self, trace: Trace, process: Process, known: Known) -> None:
+    def __init__(self, trace: Trace, process: ProcessEvents, known: Known) -> None:
         self._trace, self._process, self._known, self._names = trace, process, known, trace.names.all
         annotations = self._on_host(ANNOTATION)
         is_layer = self._is_named(annotations, lambda name: name.partition(".")[0] in known.layer_heads)
@@ -87,7 +87,7 @@ class _Reader:
             trace, process, self._losses, self._labelled, self._marked is not None, self._step_of_work
         )
 
-    def read(self, member: Member) -> Traced:
+    def read(self, rank: JobRank) -> Traced:
         has_gpu, zero_ns = len(self._work) > 0, self._trace.base_ns
         busy_ns, exposed_ns, compute_ns, communication_ns = self._gpu_time()
         steps = self._steps(busy_ns, ready_ns := self._ready_ns())
@@ -95,7 +95,7 @@ class _Reader:
         idle_ns = self._by_step(step_of_idle, idle.end_ns - idle.start_ns)
         kernels, work = self._kernels_in_time(), self._kernels() if has_gpu else self._operators()
         return Traced(
-            member=member,
+            rank=rank,
             steps=steps,
             spans=self._spans(steps, ready_ns),
             roles=Roles.of({}),

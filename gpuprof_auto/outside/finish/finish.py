@@ -10,27 +10,27 @@ import msgspec
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import create_private, lines_of, locked, read_file
-from gpuprof_auto.outside.finish.damage import find_damage
-from gpuprof_auto.outside.finish.decoding import decode_record
 from gpuprof_auto.outside.finish.graph_captures import publish_graph_captures
-from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
-from gpuprof_auto.outside.finish.manifest import (
+from gpuprof_auto.outside.finish.merges import merge_captures
+from gpuprof_auto.outside.finish.nsys_reports import collect_nsys_reports
+from gpuprof_auto.outside.finish.outcomes import capture_outcomes
+from gpuprof_auto.outside.finish.publish import Publisher
+from gpuprof_auto.outside.hangs.record import Hang, kept_hangs
+from gpuprof_auto.outside.runs.damage import find_damage
+from gpuprof_auto.outside.runs.decoding import decode_record
+from gpuprof_auto.outside.runs.heartbeat import Heartbeat
+from gpuprof_auto.outside.runs.manifest import (
     CaptureOutcome,
     Manifest,
     ProbeOutcome,
     Probes,
-    Worker,
+    RankTotals,
     read_manifest,
     write_manifest,
 )
-from gpuprof_auto.outside.finish.merges import merge_captures
-from gpuprof_auto.outside.finish.nsys_reports import collect_nsys_reports
-from gpuprof_auto.outside.finish.outcomes import capture_outcomes
-from gpuprof_auto.outside.finish.phases import read_phases
-from gpuprof_auto.outside.finish.preflight import read_preflight
-from gpuprof_auto.outside.finish.publish import Publisher
-from gpuprof_auto.outside.hangs.record import Hang, kept_hangs
-from gpuprof_auto.outside.hangs.signs import Signs
+from gpuprof_auto.outside.runs.phases import read_phases
+from gpuprof_auto.outside.runs.preflight import read_preflight
+from gpuprof_auto.outside.runs.processes import Process, read_journals
 from gpuprof_auto.rundir import records
 from gpuprof_auto.rundir.layout import RunDirectory
 
@@ -114,9 +114,9 @@ def finish_locked_run(
     return manifest
 
 
-def _hangs(run: RunDirectory, logs: list[ProcessLog]) -> list[Hang]:
+def _hangs(run: RunDirectory, logs: list[Process]) -> list[Hang]:
     """A run without a launcher may have ended in a hang that nobody saw."""
-    if not run.hangs.exists() and not any(Signs.of(log.folder).may_be_stuck for log in logs):
+    if not run.hangs.exists() and not any(Heartbeat.of(log.folder).may_be_stuck for log in logs):
         return []
     from gpuprof_auto.outside.evidence.sources import Sources  # loads Arrow
     from gpuprof_auto.outside.hangs.history import hangs_of
@@ -159,12 +159,12 @@ def _as_warning(run: RunDirectory, path: Path, warnings: list[records.Warned]) -
         warnings.append(records.Warned("cannot-write", message))
 
 
-def _workers(logs: list[ProcessLog]) -> Iterator[Worker]:
+def _workers(logs: list[Process]) -> Iterator[RankTotals]:
     for log in logs:
         ready, process = log.last(records.WorkerReady), log.last(records.ProcessStarted)
         if ready and process:
             totals = log.totals()
-            yield Worker(
+            yield RankTotals(
                 rank=ready.rank.number,
                 label=ready.rank.label,
                 world_size=ready.rank.world_size,
@@ -179,7 +179,7 @@ def _workers(logs: list[ProcessLog]) -> Iterator[Worker]:
             )
 
 
-def _versions(logs: list[ProcessLog]) -> dict[str, str]:
+def _versions(logs: list[Process]) -> dict[str, str]:
     """Those of a worker, if there was one."""
     for log in logs:
         ready, process = log.last(records.WorkerReady), log.last(records.ProcessStarted)
@@ -188,7 +188,7 @@ def _versions(logs: list[ProcessLog]) -> dict[str, str]:
     return {}
 
 
-def _probes(logs: list[ProcessLog], asked: dict[str, list[str]]) -> Probes:
+def _probes(logs: list[Process], asked: dict[str, list[str]]) -> Probes:
     """A probe that attached in any process is not missing."""
     attached: dict[tuple[str | None, str], dict[str, None]] = {}
     missing: dict[tuple[str | None, str], str] = {}
@@ -212,7 +212,7 @@ def _probes(logs: list[ProcessLog], asked: dict[str, list[str]]) -> Probes:
     )
 
 
-def _unarmed_windows(start: Manifest, workers: list[Worker]) -> list[CaptureOutcome]:
+def _unarmed_windows(start: Manifest, workers: list[RankTotals]) -> list[CaptureOutcome]:
     ranks = ", ".join(map(str, sorted({worker.rank for worker in workers})))
     reason = f"--ranks names none of the ranks that ran ({ranks})" if workers else "no step ran"
     windows = start.recorded_settings().windows

@@ -5,12 +5,12 @@ import shutil
 from isal import igzip
 
 from gpuprof_auto.outside.files import appear_by_rename, make_private
-from gpuprof_auto.outside.finish.journals import ProcessLog
+from gpuprof_auto.outside.runs.processes import Process
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.records import GraphsRecorded
 
 
-def publish_graph_captures(run: RunDirectory, logs: list[ProcessLog]) -> None:
+def publish_graph_captures(run: RunDirectory, logs: list[Process]) -> None:
     for log in logs:
         for record in log.every(GraphsRecorded):
             if (source := log.folder.graph_capture(record.number).trace).is_file():

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gpuprof_auto.errors import InputError
-from gpuprof_auto.outside.finish.journals import ProcessLog
-from gpuprof_auto.outside.finish.manifest import CaptureOutcome, MergeOutcome
+from gpuprof_auto.outside.runs.manifest import CaptureOutcome, MergeOutcome
+from gpuprof_auto.outside.runs.processes import Process
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.names import TRACE_SUFFIX, Rank, merged_name
 from gpuprof_auto.rundir.records import WorkerReady
@@ -15,7 +15,7 @@ from gpuprof_auto.settings.options import Settings
 def merge_captures(
     run: RunDirectory,
     settings: Settings,
-    logs: list[ProcessLog],
+    logs: list[Process],
     captures: list[CaptureOutcome],
     earlier: list[MergeOutcome],
     ended: bool,
@@ -34,7 +34,7 @@ def merge_captures(
 
 
 def _due_merges(
-    settings: Settings, workers: list[tuple[ProcessLog, Rank]], captures: list[CaptureOutcome], ended: bool
+    settings: Settings, workers: list[tuple[Process, Rank]], captures: list[CaptureOutcome], ended: bool
 ) -> Iterator[tuple[str, dict[int, str], set[int]]]:
     """While the run goes on, a capture waits for every live rank that may still write it."""
     world = range(max((rank.world_size for _, rank in workers), default=0))
@@ -45,19 +45,19 @@ def _due_merges(
     unmerged = set()
     for log, rank in workers:
         for window in log.windows():
-            expected[window.request].add(rank.number)
-            unmerged |= set() if window.merge else {window.request}
-            awaited[window.request] |= {rank.number} if window.is_open and log.folder.is_alive() else set()
+            expected[window.order_id].add(rank.number)
+            unmerged |= set() if window.merge else {window.order_id}
+            awaited[window.order_id] |= {rank.number} if window.is_open and log.folder.is_alive() else set()
 
-    for (name, request), files in _files_by_merge(captures).items():
-        missing = expected[request] - files.keys()
-        is_due = request not in unmerged and (ended or not missing & awaited[request])
+    for (name, order_id), files in _files_by_merge(captures).items():
+        missing = expected[order_id] - files.keys()
+        is_due = order_id not in unmerged and (ended or not missing & awaited[order_id])
         if is_due and len(files) > 1:
             yield name, files, missing
 
 
 def _files_by_merge(captures: list[CaptureOutcome]) -> dict[tuple[str, str | None], dict[int, str]]:
-    """Each rank's file, by the merged file's name and the request."""
+    """Each rank's file, by the merged file's name and the order."""
     by_merge: defaultdict[tuple[str, str | None], dict[int, str]] = defaultdict(dict)
     for capture in captures:
         if capture.file and capture.id and capture.stage and capture.rank is not None:

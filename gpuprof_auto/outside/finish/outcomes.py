@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping
 import msgspec
 from msgspec.structs import replace
 
-from gpuprof_auto.outside.finish.journals import CaptureLog, ProcessLog, WindowLog
-from gpuprof_auto.outside.finish.manifest import CaptureOutcome
 from gpuprof_auto.outside.finish.publish import Published
+from gpuprof_auto.outside.runs.manifest import CaptureOutcome
+from gpuprof_auto.outside.runs.processes import CaptureLog, Process, WindowLog
 from gpuprof_auto.outside.words import counted, moment
 from gpuprof_auto.rundir.records import Warned, WorkerReady
 from gpuprof_auto.rundir.tally import StageTotals
 from gpuprof_auto.settings.windows import Window
 
 
-def capture_outcomes(log: ProcessLog, published: list[Published], ended: bool) -> Iterator[CaptureOutcome]:
+def capture_outcomes(log: Process, published: list[Published], ended: bool) -> Iterator[CaptureOutcome]:
     """While the run goes on, only the captures that have ended."""
     worker = log.last(WorkerReady)
     if worker is None:
@@ -23,7 +23,7 @@ def capture_outcomes(log: ProcessLog, published: list[Published], ended: bool) -
     ended = ended or not log.folder.is_alive()
     for armed in log.windows():
         blank = CaptureOutcome(
-            str(armed.window), "failed", worker.rank.number, stage=armed.window.stage, request=armed.request
+            str(armed.window), "failed", worker.rank.number, stage=armed.window.stage, request=armed.order_id
         )
         for capture in armed.captures:
             if capture.ended or ended:
@@ -36,7 +36,7 @@ def capture_outcomes(log: ProcessLog, published: list[Published], ended: bool) -
 
 
 def _outcomes_of(
-    log: ProcessLog, armed: WindowLog, capture: CaptureLog, published: list[Published], blank: CaptureOutcome
+    log: Process, armed: WindowLog, capture: CaptureLog, published: list[Published], blank: CaptureOutcome
 ) -> Iterator[CaptureOutcome]:
     window = armed.window
     if capture.ended:
@@ -68,7 +68,7 @@ def _outcomes_of(
             )
 
 
-def _why_no_more(log: ProcessLog, armed: WindowLog) -> str:
+def _why_no_more(log: Process, armed: WindowLog) -> str:
     window = armed.window
     if armed.closed_because:
         return armed.closed_because

@@ -1,14 +1,19 @@
-"""Joining the pieces of one capture."""
+"""The pieces of one capture as traces, and joined into one."""
 
+import subprocess
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.readers.formats import read_trace
 from gpuprof_auto.outside.traces.model import ANNOTATION, KERNEL, Trace
 from gpuprof_auto.outside.traces.tracks import Tracks
 from gpuprof_auto.outside.writer.combine import Combiner
 from gpuprof_auto.outside.writer.json_writer import open_writer
+
+_ANALYSE = "import sys; from torch_npu.profiler.profiler import analyse; analyse(sys.argv[1])"
 
 
 @dataclass
@@ -37,3 +42,14 @@ def join_pieces(pieces: list[Path], output: Path, header: dict[str, Any]) -> Con
             tracks.processes.update(trace.tracks.processes)
             combiner.add(trace, trace.base_ns - writer.header["baseTimeNanoseconds"], lambda pid: pid)
     return contents
+
+
+def ascend_trace(folder: Path) -> Path:
+    """From an Ascend NPU's raw data, by torch_npu's own tool."""
+    done = subprocess.run(
+        [sys.executable, "-c", _ANALYSE, folder], capture_output=True, text=True, errors="replace"
+    )
+    if trace := next(folder.glob("*/ASCEND_PROFILER_OUTPUT/trace_view.json"), None):
+        return trace
+    last_words = (done.stderr or done.stdout).strip().rpartition("\n")[2]
+    raise InputError(f"torch_npu made no trace of it ({last_words})")

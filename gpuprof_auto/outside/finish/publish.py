@@ -12,9 +12,9 @@ import msgspec
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import lines_of, make_private, open_private
-from gpuprof_auto.outside.finish.ascend import ascend_trace
-from gpuprof_auto.outside.finish.decoding import UNDECODABLE
-from gpuprof_auto.outside.finish.journals import CaptureLog, ProcessLog
+from gpuprof_auto.outside.finish.pieces import ascend_trace
+from gpuprof_auto.outside.runs.decoding import UNDECODABLE
+from gpuprof_auto.outside.runs.processes import CaptureLog, Process
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.names import snapshot_name, trace_name
 from gpuprof_auto.rundir.records import PieceWritten, ProcessStarted, WorkerReady
@@ -39,7 +39,7 @@ class Publisher:
     def __init__(self, run: RunDirectory) -> None:
         self._run = run
 
-    def publish(self, logs: list[ProcessLog], run_has_ended: bool) -> list[Published]:
+    def publish(self, logs: list[Process], run_has_ended: bool) -> list[Published]:
         """Publish the pieces that are not yet in a file. Returns all that has been published in this run."""
         published = self._read_published()
         taken = {(entry.process, piece) for entry in published for piece in entry.pieces}
@@ -55,7 +55,7 @@ class Publisher:
         return published
 
     def _publish(
-        self, log: ProcessLog, window: Window, capture: CaptureLog, pieces: list[PieceWritten]
+        self, log: Process, window: Window, capture: CaptureLog, pieces: list[PieceWritten]
     ) -> Published:
         worker, process, started = log.last(WorkerReady), log.last(ProcessStarted), capture.started
         entry = Published(log.folder.path.name, [piece.number for piece in pieces], started.capture_id)
@@ -92,7 +92,7 @@ class Publisher:
         return entry
 
     def _write_framework_trace(
-        self, entry: Published, log: ProcessLog, pieces: list[PieceWritten], name: str, header: dict[str, Any]
+        self, entry: Published, log: Process, pieces: list[PieceWritten], name: str, header: dict[str, Any]
     ) -> None:
         paths: list[Path] = []
         for piece in pieces:
@@ -130,9 +130,7 @@ class Publisher:
         entry.problem = _problem(contents, pieces, has_gpu=True, has_spans=False)
         entry.repairs = contents.repairs + (_lost_kernels(self._run.path / name) if contents.kernels else [])
 
-    def _move_snapshots(
-        self, entry: Published, log: ProcessLog, pieces: list[PieceWritten], name: str
-    ) -> None:
+    def _move_snapshots(self, entry: Published, log: Process, pieces: list[PieceWritten], name: str) -> None:
         """They are pickles, and are never opened here."""
         for number, piece in enumerate((piece for piece in pieces if "MEM" in piece.activities), 1):
             snapshot = log.folder.piece(piece.number).snapshot

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from gpuprof_auto.outside.finish.manifest import CaptureOutcome, Manifest
+from gpuprof_auto.outside.runs.manifest import CaptureOutcome, Manifest
 from gpuprof_auto.outside.words import as_ranges, counted, in_time, name_of_records, name_ranks
 from gpuprof_auto.rundir.layout import RunDirectory
 
@@ -46,9 +46,9 @@ def summarize(run: RunDirectory, manifest: Manifest) -> list[str]:
     return [f"summary of {run.path}", *(f"  {line}" for line in lines)]
 
 
-def describe_request(manifest: Manifest, request: str) -> tuple[list[str], list[str], bool]:
-    """What became of a live request: lines to show, its files, and whether it got all that it asked for."""
-    captures = [capture for capture in manifest.captures if capture.request == request]
+def describe_order(manifest: Manifest, order_id: str) -> tuple[list[str], list[str], bool]:
+    """What became of an order: lines to show, its files, and whether it got all that it asked for."""
+    captures = [capture for capture in manifest.captures if capture.request == order_id]
     files = [file for capture in captures for file in (capture.file, *capture.other_files) if file]
     merges = [merged for merged in manifest.merges if set(merged.sources) <= set(files)]
     own = msgspec.structs.replace(manifest, captures=captures, merges=merges, timeline=None)

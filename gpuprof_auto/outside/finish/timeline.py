@@ -3,12 +3,12 @@
 from contextlib import suppress
 
 from gpuprof_auto.errors import InputError
-from gpuprof_auto.outside.finish.journals import ProcessLog
-from gpuprof_auto.outside.finish.manifest import Overwritten
+from gpuprof_auto.outside.finish.step_trace import as_trace
 from gpuprof_auto.outside.period import LAST_UNIX_NS, WHOLE_RUN, Period
 from gpuprof_auto.outside.requests.as_trace import add_requests
-from gpuprof_auto.outside.steps.as_trace import as_trace
-from gpuprof_auto.outside.steps.reader import read_step_log, start_of_latest, trim
+from gpuprof_auto.outside.runs.manifest import Overwritten
+from gpuprof_auto.outside.runs.processes import Process
+from gpuprof_auto.outside.runs.step_log import read_step_log, start_of_latest, trim
 from gpuprof_auto.outside.traces.tracks import FIRST_ADDED_PID, Caption, Tracks
 from gpuprof_auto.outside.words import as_time
 from gpuprof_auto.outside.writer.combine import Combiner
@@ -22,7 +22,7 @@ _MOST_TRIMMED_BYTES = 128 << 20
 
 
 def write_timeline(
-    run: RunDirectory, logs: list[ProcessLog]
+    run: RunDirectory, logs: list[Process]
 ) -> tuple[list[Warned], list[Overwritten], str | None]:
     """Also trims the small logs of the processes that have ended.
 
@@ -69,7 +69,7 @@ def write_timeline(
     return problems, overwritten, None if period == WHOLE_RUN else as_time(period.since_ns)
 
 
-def _latest_part(logs: list[ProcessLog]) -> Period:
+def _latest_part(logs: list[Process]) -> Period:
     workers = max(sum(log.last(WorkerReady) is not None for log in logs), 1)
     counts, since_ns = {kind: most // workers for kind, most in _MOST_RECORDS.items()}, 0
     for log in logs:
@@ -78,12 +78,12 @@ def _latest_part(logs: list[ProcessLog]) -> Period:
     return Period(since_ns)
 
 
-def _order(log: ProcessLog) -> tuple[bool, int]:
+def _order(log: Process) -> tuple[bool, int]:
     worker = log.last(WorkerReady)
     return worker is None, worker.rank.number if worker else 0
 
 
-def _title(log: ProcessLog) -> str:
+def _title(log: Process) -> str:
     worker, process = log.last(WorkerReady), log.last(ProcessStarted)
     where = f"process {process.pid} on {process.host}" if process else log.folder.path.name
     return f"[{worker.rank.label}] {where}" if worker else where

@@ -12,14 +12,14 @@ from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.evidence.callers import Caller
 from gpuprof_auto.outside.evidence.kinds import kind_of_work
 from gpuprof_auto.outside.evidence.labels import Labelled
-from gpuprof_auto.outside.evidence.processes import Process
+from gpuprof_auto.outside.evidence.process_events import ProcessEvents
 from gpuprof_auto.outside.graphs.captured import CapturedGraph, captured_graphs
 from gpuprof_auto.outside.graphs.pairing import Paired, Replay, agreed_on, pair
 from gpuprof_auto.outside.readers.discovery import find_traces
 from gpuprof_auto.outside.readers.formats import read_trace
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Codes, Column, groups, map_rows
+from gpuprof_auto.outside.traces.identity import TraceIdentity
 from gpuprof_auto.outside.traces.model import KERNEL, Trace, replays_graph
-from gpuprof_auto.outside.traces.origin import Origin
 from gpuprof_auto.outside.words import as_ranges
 from gpuprof_auto.rundir.layout import GRAPH_CAPTURE_FOLDERS
 
@@ -56,13 +56,15 @@ class GraphLibrary:
     def may_name(self, file: Path) -> bool:
         return bool(self.given) or any(_capture_folders(file))
 
-    def name_replays(self, trace: Trace, process: Process, steps: Labelled | None, file: Path) -> GraphNames:
+    def name_replays(
+        self, trace: Trace, process: ProcessEvents, steps: Labelled | None, file: Path
+    ) -> GraphNames:
         codes, callers = np.full(len(process.work), NOT_FOUND), Codes[Caller]()
         if not self.may_name(file):
             return GraphNames(codes, [])
         uses, folders = list(_replays(trace, process, steps)), list(_capture_folders(file))
         if not all(self._matches(use.replay) for use, _ in uses):
-            self._read_folders(folders, Origin.from_name(file).with_header(trace.header))
+            self._read_folders(folders, TraceIdentity.from_name(file).with_header(trace.header))
         coded: dict[_Use, list[int]] = {}
         for use, rows in uses:
             if use not in coded:
@@ -118,12 +120,14 @@ class GraphLibrary:
             return tuple(caller and caller._replace(shapes="") for caller in agreed)
         return tuple(agreed)
 
-    def _read_folders(self, folders: list[Path], origin: Origin) -> None:
+    def _read_folders(self, folders: list[Path], identity: TraceIdentity) -> None:
         """One rank's files are enough, since its peers have the same graphs."""
         for folder in folders:
-            files = [Origin.from_name(file) for file in sorted(folder.iterdir()) if file.name[0] != "."]
+            files = [
+                TraceIdentity.from_name(file) for file in sorted(folder.iterdir()) if file.name[0] != "."
+            ]
             ranks = [one.axes.get("TP", one.number) for one in files]
-            own = origin.axes.get("TP", origin.number)
+            own = identity.axes.get("TP", identity.number)
             wanted = own if own in ranks else next(iter(ranks), None)
             for file in (one.path for one, rank in zip(files, ranks, strict=True) if rank == wanted):
                 if file not in self._read:
@@ -148,7 +152,7 @@ def _capture_folders(file: Path) -> Iterator[Path]:
     return filter(Path.is_dir, places)
 
 
-def _replays(trace: Trace, process: Process, steps: Labelled | None) -> Iterator[tuple[_Use, Column]]:
+def _replays(trace: Trace, process: ProcessEvents, steps: Labelled | None) -> Iterator[tuple[_Use, Column]]:
     """With the rows of each one's kernels in the process's work."""
     work, names = trace.events[process.work], trace.names.all
     is_replayed = (process.call != NOT_FOUND) & trace.named(replays_graph)[process.call]

@@ -5,30 +5,30 @@ from collections.abc import Container, Iterator
 
 import msgspec
 
-from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.sources import Sources
-from gpuprof_auto.outside.finish.journals import ProcessLog
 from gpuprof_auto.outside.hangs import py_spy, words
 from gpuprof_auto.outside.hangs import record as reasons
 from gpuprof_auto.outside.hangs.position import STANDING, Position, position_of
 from gpuprof_auto.outside.hangs.record import Hang, kept_hangs
-from gpuprof_auto.outside.hangs.signs import SHORTEST_HANG_S, Signs, is_stopped, may_be_alive
 from gpuprof_auto.outside.hangs.verdict import Verdict, judge
 from gpuprof_auto.outside.ranks.peers import partition
+from gpuprof_auto.outside.runs.heartbeat import SHORTEST_HANG_S, Heartbeat, is_stopped, may_be_alive
+from gpuprof_auto.outside.runs.job_ranks import JobRank
+from gpuprof_auto.outside.runs.processes import Process
 from gpuprof_auto.outside.words import moment
 from gpuprof_auto.rundir.control import group_of
 from gpuprof_auto.rundir.records import ProcessStarted
 
 _READ_S = 60  # of each log, before it stood still
 
-_Workers = list[tuple[Member, ProcessLog]]
+_Workers = list[tuple[JobRank, Process]]
 
 
 def hangs_of(sources: Sources) -> list[Hang]:
     """Oldest first. The launcher of each node tells of a hang, and the one that saw most has the word."""
     found = list(judged_hangs(sources))
     heartbeats_ns = [
-        Signs.of(process.folder).heartbeat_ns for run in sources.runs for _, process in run.workers
+        Heartbeat.of(process.folder).unix_ns for run in sources.runs for _, process in run.workers
     ]
     is_live = _is_live([worker for run in sources.runs for worker in run.workers], time.time_ns())
     merged: list[Hang] = []
@@ -50,7 +50,7 @@ def hangs_of(sources: Sources) -> list[Hang]:
 
 def present_hang(sources: Sources, reads_stack: bool = True) -> Hang | None:
     """The oldest. Of a rank on another host, its own launcher may know more."""
-    known = () if reads_stack else {group_of(m.rank, log.folder.path.name) for m, log in sources.workers}
+    known = () if reads_stack else {group_of(m, log.folder.path.name) for m, log in sources.workers}
     hang = min(
         (one for one in judged_hangs(sources, known) if one.ended is None),
         key=lambda one: one.started,
@@ -66,19 +66,19 @@ def present_hang(sources: Sources, reads_stack: bool = True) -> Hang | None:
 
 def judged_hangs(sources: Sources, known: Container[str] = ()) -> Iterator[Hang]:
     """No stack is read for the groups whose hang is `known`."""
-    newest = {member: process for run in sources.runs for member, process in run.workers}
+    newest = {rank: process for run in sources.runs for rank, process in run.workers}
     workers = sorted(newest.items(), key=lambda worker: worker[0].order)
-    for group in partition(workers, lambda worker: (worker[0].job, worker[0].rank.group)):
-        now_ns, signs = time.time_ns(), [Signs.of(process.folder) for _, process in group]
+    for group in partition(workers, lambda worker: (worker[0].job, worker[0].group)):
+        now_ns, heartbeats = time.time_ns(), [Heartbeat.of(process.folder) for _, process in group]
         if not (is_live := _is_live(group, now_ns)):
-            now_ns = max(own.heartbeat_ns for own in signs)
-        if not any(own.may_be_stuck or (is_live and own.is_silent(now_ns)) for own in signs):
+            now_ns = max(own.unix_ns for own in heartbeats)
+        if not any(own.may_be_stuck or (is_live and own.is_silent(now_ns)) for own in heartbeats):
             continue
         positions = [
-            position_of(m.rank, process, sources.step_log_of(process, _READ_S), now_ns, is_live)
+            position_of(m, process, sources.step_log_of(process, _READ_S), now_ns, is_live)
             for m, process in group
         ]
-        rank = group[0][0].rank
+        rank = group[0][0]
         is_whole_job = rank.dp is None or rank.shares_collectives
         unseen = sorted(
             set(range(rank.world_size if is_whole_job else 0)) - {one.rank.number for one in positions}
@@ -120,7 +120,7 @@ def _hang(verdict: Verdict, group: str, unseen: list[int], now_ns: int, reads_st
     )
 
 
-def _stopped_scheduler(sources: Sources, worker: ProcessLog, positions: list[Position]) -> ProcessLog | None:
+def _stopped_scheduler(sources: Sources, worker: Process, positions: list[Position]) -> Process | None:
     """Workers that get their batches from the process that started them wait for it between steps."""
     started = worker.last(ProcessStarted)
     if started and all(
@@ -132,7 +132,7 @@ def _stopped_scheduler(sources: Sources, worker: ProcessLog, positions: list[Pos
     return None
 
 
-def _behind_scheduler(scheduler: ProcessLog, positions: list[Position], group: str, now_ns: int) -> Hang:
+def _behind_scheduler(scheduler: Process, positions: list[Position], group: str, now_ns: int) -> Hang:
     hang = _hang(Verdict(reasons.ALL_STUCK, [], positions), group, [], now_ns, reads_stack=False)
     folder = scheduler.folder
     return msgspec.structs.replace(

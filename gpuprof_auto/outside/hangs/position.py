@@ -7,10 +7,15 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.logged import read_steps
 from gpuprof_auto.outside.evidence.roles import Roles
-from gpuprof_auto.outside.finish.journals import ProcessLog
 from gpuprof_auto.outside.hangs.record import DEAD, GIL, NOT_RESPONDING, STOPPED
-from gpuprof_auto.outside.hangs.signs import SHORTEST_HANG_S, SILENT_ON_ANOTHER_HOST_S, Signs, is_stopped
-from gpuprof_auto.outside.steps.reader import StepLog
+from gpuprof_auto.outside.runs.heartbeat import (
+    SHORTEST_HANG_S,
+    SILENT_ON_ANOTHER_HOST_S,
+    Heartbeat,
+    is_stopped,
+)
+from gpuprof_auto.outside.runs.processes import Process
+from gpuprof_auto.outside.runs.step_log import StepLog
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.rundir import step_log
 from gpuprof_auto.rundir.names import Rank
@@ -68,29 +73,33 @@ class Position:
         return self.standstill.stack if self.standstill and self.state == STANDING else None
 
 
-def position_of(rank: Rank, process: ProcessLog, log: StepLog | None, now_ns: int, is_live: bool) -> Position:
+def position_of(rank: Rank, process: Process, log: StepLog | None, now_ns: int, is_live: bool) -> Position:
     """`now_ns` is the last heartbeat of a job that is no longer live."""
-    folder, signs = process.folder, Signs.of(process.folder)
+    folder, heartbeat = process.folder, Heartbeat.of(process.folder)
     steps = log.steps if log else ()
     last_step_ns = 0
     if log and len(steps):
         last_step_ns = log.header.unix_minus_monotonic_ns + int(
             max(log.steps[-1][end] for end in ("start_ns", "end_ns"))
         )
-        if signs.standstill and last_step_ns > signs.since_ns + _STILL_S * 1e9:  # it has gone on since
-            signs = signs._replace(standstill=None)
-    state, since_ns = _state(process, signs, now_ns, is_live), signs.since_ns
+        if (
+            heartbeat.standstill and last_step_ns > heartbeat.since_ns + _STILL_S * 1e9
+        ):  # it has gone on since
+            heartbeat = heartbeat._replace(standstill=None)
+    state, since_ns = _state(process, heartbeat, now_ns, is_live), heartbeat.since_ns
     seconds = (
-        signs.standstill.seconds if signs.standstill and state == STANDING else (now_ns - since_ns) / 1e9
+        heartbeat.standstill.seconds
+        if heartbeat.standstill and state == STANDING
+        else (now_ns - since_ns) / 1e9
     )
     if state in (STOPPED, GIL):  # it may have had nothing to do before
-        since_ns, seconds = signs.heartbeat_ns, (now_ns - signs.heartbeat_ns) / 1e9
-    known = rank, folder.host, folder.pid, state, since_ns, seconds, signs.standstill
+        since_ns, seconds = heartbeat.unix_ns, (now_ns - heartbeat.unix_ns) / 1e9
+    known = rank, folder.host, folder.pid, state, since_ns, seconds, heartbeat.standstill
     if log is None:
         return Position(
             *known,
             place="a place that only a step log would show",
-            has_work=bool(signs.standstill and signs.standstill.has_work),
+            has_work=bool(heartbeat.standstill and heartbeat.standstill.has_work),
         )
     if not len(steps):
         return Position(*known, excuse="starting up")
@@ -102,28 +111,28 @@ def position_of(rank: Rank, process: ProcessLog, log: StepLog | None, now_ns: in
     pauses = _open_names(log, log.pauses)
     step = f"step {latest['number']} ({STAGES[latest['stage']]})"
     is_ours = bool(is_open and latest["is_captured"]) or any(name in _CAPTURES for name in pauses)
-    may_be_long = is_ours or bool(signs.standstill and _LONG_FRAMES.search(signs.standstill.stack))
+    may_be_long = is_ours or bool(heartbeat.standstill and _LONG_FRAMES.search(heartbeat.standstill.stack))
     return Position(
         *known,
         thread=int(latest["thread"]),
         progress=(int(latest["number"]), not is_open),
         place=" > ".join([step if is_open else f"the gap after {step}", *busy, *idle, *pauses]),
-        has_work=is_open or _has_work({roles.get(name) for name in busy}, signs.standstill, state),
-        is_stepping=state == MOVING and (is_open or signs.heartbeat_ns - last_step_ns < _STILL_S * 1e9),
-        excuse=_excuse(process, log, [*busy, *idle], pauses, signs.standstill),
+        has_work=is_open or _has_work({roles.get(name) for name in busy}, heartbeat.standstill, state),
+        is_stepping=state == MOVING and (is_open or heartbeat.unix_ns - last_step_ns < _STILL_S * 1e9),
+        excuse=_excuse(process, log, [*busy, *idle], pauses, heartbeat.standstill),
         patience_s=max(_patience_s(log), _LONGEST_S if may_be_long else 0),
     )
 
 
-def _state(process: ProcessLog, signs: Signs, now_ns: int, is_live: bool) -> str:
+def _state(process: Process, heartbeat: Heartbeat, now_ns: int, is_live: bool) -> str:
     pid = process.folder.local_pid if is_live else None
     if pid and not process.folder.is_alive():
         return DEAD
-    if pid and signs.is_silent(now_ns, _STILL_S):
+    if pid and heartbeat.is_silent(now_ns, _STILL_S):
         return STOPPED if is_stopped(pid) else GIL
-    if signs.is_silent(now_ns, SILENT_ON_ANOTHER_HOST_S if is_live else SHORTEST_HANG_S):
+    if heartbeat.is_silent(now_ns, SILENT_ON_ANOTHER_HOST_S if is_live else SHORTEST_HANG_S):
         return NOT_RESPONDING
-    return STANDING if signs.standstill and signs.standstill.seconds >= _STILL_S else MOVING
+    return STANDING if heartbeat.standstill and heartbeat.standstill.seconds >= _STILL_S else MOVING
 
 
 def _open_names(log: StepLog, records: Column) -> list[str]:
@@ -142,7 +151,7 @@ def _has_work(roles: set[str | None], standstill: Standstill | None, state: str)
 
 
 def _excuse(
-    process: ProcessLog, log: StepLog, spans: list[str], pauses: list[str], standstill: Standstill | None
+    process: Process, log: StepLog, spans: list[str], pauses: list[str], standstill: Standstill | None
 ) -> str | None:
     ended = {phase.number for phase in process.every(PhaseEnded)}
     excuses = [

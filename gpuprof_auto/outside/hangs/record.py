@@ -7,8 +7,8 @@ import msgspec
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import lines_of, open_private
-from gpuprof_auto.outside.finish.decoding import UNDECODABLE
 from gpuprof_auto.outside.period import Period
+from gpuprof_auto.outside.runs.decoding import UNDECODABLE
 from gpuprof_auto.outside.words import in_time, moment
 from gpuprof_auto.rundir.layout import RunDirectory
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuprof_auto.outside.hangs import record as reasons
 from gpuprof_auto.outside.hangs.position import MOVING, STANDING, Position
-from gpuprof_auto.outside.hangs.signs import SHORTEST_HANG_S, SILENT_ON_ANOTHER_HOST_S
+from gpuprof_auto.outside.runs.heartbeat import SHORTEST_HANG_S, SILENT_ON_ANOTHER_HOST_S
 from gpuprof_auto.rundir.tally import UNNAMED_COLLECTIVE
 
 _WAITS_FOR_WORK = re.compile(r"broadcast|recv|barrier|^scatter|wait")  # where an idle server's ranks may rest

@@ -7,12 +7,12 @@ import msgspec
 
 from gpuprof_auto.outside.forks import ask_a_fork
 from gpuprof_auto.outside.hangs.record import Hang, keep
-from gpuprof_auto.outside.hangs.signs import Signs
+from gpuprof_auto.outside.runs.heartbeat import Heartbeat
 from gpuprof_auto.rundir.layout import ProcessFolder, RunDirectory
 from gpuprof_auto.rundir.tally import read_tally
 
 _LONGEST_ROUND_S = 3
-_FIRST_WAIT_S, _LONGEST_WAIT_S = 2, 30  # between two verdicts on the same signs
+_FIRST_WAIT_S, _LONGEST_WAIT_S = 2, 30  # between two verdicts on the same heartbeats
 
 
 class HangWatch:
@@ -37,11 +37,11 @@ class HangWatch:
     def _look(self) -> None:
         now_ns, suspects = time.time_ns(), {}
         for folder in set(self._run.process_folders()) - self._ended:
-            signs = Signs.of(folder)
-            if folder.local_pid and signs.heartbeat_ns and not folder.is_alive():
+            heartbeats = Heartbeat.of(folder)
+            if folder.local_pid and heartbeats.unix_ns and not folder.is_alive():
                 self._ended.add(folder)
-            elif signs.may_be_stuck or (folder.local_pid and signs.is_silent(now_ns)):
-                suspects[folder] = signs.since_ns
+            elif heartbeats.may_be_stuck or (folder.local_pid and heartbeats.is_silent(now_ns)):
+                suspects[folder] = heartbeats.since_ns
         has_changed = suspects.keys() != self._suspects.keys() or any(
             abs(since_ns - self._suspects[folder]) > 10**9 for folder, since_ns in suspects.items()
         )

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.health.samples import REASONS, UNKNOWN, Sample, read_records
 from gpuprof_auto.outside.period import Period
+from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import counted
 from gpuprof_auto.rundir.records import DeviceFound
@@ -64,7 +64,7 @@ class Health(msgspec.Struct, frozen=True):
         )
 
 
-class Trouble(NamedTuple):
+class GpuFault(NamedTuple):
     rank_name: str
     sentence: str
     next_step: str
@@ -75,9 +75,9 @@ class Gpus:
 
     def __init__(self, sources: Sources) -> None:
         devices = {
-            member.name: (run.directory, device.uuid)
+            rank.name: (run.directory, device.uuid)
             for run in sources.runs
-            for member, process in run.workers
+            for rank, process in run.workers
             if (device := process.last(DeviceFound))
         }
         found = {name: np.frombuffer(read_records(*device), _SAMPLE) for name, device in devices.items()}
@@ -113,14 +113,14 @@ def describe_clock(sample: Sample) -> str:
     return f"{sample.clock_mhz:,} MHz of {sample.max_clock_mhz:,}{reason}"
 
 
-def find_troubles(health: Mapping[str, Health], members: Sequence[Member]) -> Iterator[Trouble]:
+def find_faults(health: Mapping[str, Health], ranks: Sequence[JobRank]) -> Iterator[GpuFault]:
     """A GPU's peers are those that run the same steps, and so the same load."""
-    group_of = {member.name: (member.job, member.rank.group, member.rank.pp) for member in members}
+    group_of = {rank.name: (rank.job, rank.group, rank.pp) for rank in ranks}
     for name, own in health.items():
         title = name[0].upper() + name[1:]
         if own.uncorrected_errors:
             errors = counted(own.uncorrected_errors, "uncorrected memory error")
-            yield Trouble(name, f"{title}'s GPU had {errors}.", "Drain that GPU: its results may be wrong.")
+            yield GpuFault(name, f"{title}'s GPU had {errors}.", "Drain that GPU: its results may be wrong.")
         if own.throttled < max(_FEWEST_SAMPLES, _LEAST_SHARE * own.busy_samples):
             continue
         reason = max(own.throttled_samples, key=own.throttled_samples.__getitem__)
@@ -133,7 +133,7 @@ def find_troubles(health: Mapping[str, Health], members: Sequence[Member]) -> It
         if reason in _USUAL_REASONS and own.mean_clock_mhz >= _SLOWED * median(peers_mhz or [0]):
             continue
         heat = f" ({own.hottest_c} °C)" if reason == REASONS[0] and own.hottest_c != UNKNOWN else ""
-        yield Trouble(
+        yield GpuFault(
             name,
             f"{title} ran at {own.throttled_clock_mhz:,.0f} MHz of {own.max_clock_mhz:,}, throttled by"
             f" {reason}{heat}, for {own.throttled / own.busy_samples:.0%} of its busy time.",

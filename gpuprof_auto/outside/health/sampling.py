@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from gpuprof_auto.outside.finish.journals import read_journals
 from gpuprof_auto.outside.health.drivers import sampler_of
 from gpuprof_auto.outside.health.samples import Sample, keep
+from gpuprof_auto.outside.runs.processes import read_journals
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.records import DeviceFound
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpuprof_auto.outside.advice import with_commands
-from gpuprof_auto.outside.evidence.members import Leaders
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.health.answer import Health
 from gpuprof_auto.outside.history.store import Store
@@ -13,6 +12,7 @@ from gpuprof_auto.outside.period import MINUTE_NS, Period
 from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.report.stalls import Stall
 from gpuprof_auto.outside.requests.answer import Percentiles, Request
+from gpuprof_auto.outside.runs.job_ranks import Leaders
 from gpuprof_auto.outside.words import as_ms, as_time
 
 _MOST_LISTED = 20
@@ -64,8 +64,8 @@ def read_summaries(sources: Sources, period: Period) -> list[Summary]:
     for run in sorted(
         (run for run in sources.runs if run.workers), key=lambda run: min(m.order for m, _ in run.workers)
     ):
-        members = sorted((member for member, _ in run.workers), key=lambda member: member.order)
-        leads = sum(map(leaders.includes, members)) > 0
+        ranks = sorted((rank for rank, _ in run.workers), key=lambda rank: rank.order)
+        leads = sum(map(leaders.includes, ranks)) > 0
         found += [
             one
             if leads

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuprof_auto.errors import InputError
-from gpuprof_auto.outside.evidence.sources import Run, Sources
+from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.files import noting_failure
 from gpuprof_auto.outside.history.answer import History, describe_history, read_summaries
 from gpuprof_auto.outside.history.summary import Summary
 from gpuprof_auto.outside.period import HOUR_NS, MINUTE_NS, WHOLE_RUN, Period
-from gpuprof_auto.outside.steps.reader import extent_of, start_of_latest
+from gpuprof_auto.outside.runs.run import Run
+from gpuprof_auto.outside.runs.step_log import extent_of, start_of_latest
 from gpuprof_auto.outside.words import as_time, counted
 from gpuprof_auto.rundir.records import ProcessStarted
 
@@ -33,7 +34,7 @@ CLOSING = Detail(120_000, 1000, 4 * 10**6, needs_summaries=False)
 
 
 @dataclass(frozen=True)
-class Covered:
+class AnswerPeriod:
     """What an answer covers."""
 
     since: str
@@ -45,7 +46,7 @@ class Covered:
 class Coverage(NamedTuple):
     sources: Sources  # of the part that is read in full
     period: Period
-    covered: Covered | None  # None for bare traces
+    covered: AnswerPeriod | None  # None for bare traces
     summaries: list[Summary]
     history: History | None  # None unless it tells of more than the steps do
 
@@ -75,7 +76,7 @@ def cover(sources: Sources, asked: Period = WHOLE_RUN, detail: Detail = REPORT) 
         sentence += (
             f" It leaves out {counted(len(too_many), 'older trace')}; name them, or their time, to see them."
         )
-    covered = Covered(
+    covered = AnswerPeriod(
         as_time(period.since_ns),
         as_time(period.until_ns),
         as_time(steps_ns) if steps_ns <= period.until_ns else None,
@@ -87,7 +88,7 @@ def cover(sources: Sources, asked: Period = WHOLE_RUN, detail: Detail = REPORT) 
 def _starts_of_steps(sources: Sources, period: Period, detail: Detail) -> tuple[int, int]:
     """Since when no step is overwritten, and since when there are not too many."""
     logged_ns, latest_ns = 0, 0
-    counts = {"steps": max(detail.most_steps // max(len(sources.members), 1), detail.least_steps_each)}
+    counts = {"steps": max(detail.most_steps // max(len(sources.ranks), 1), detail.least_steps_each)}
     for _, process in sources.workers:
         with noting_failure(path := process.folder.step_log, sources.problems):
             started = process.last(ProcessStarted)

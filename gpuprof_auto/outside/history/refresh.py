@@ -7,7 +7,6 @@ from contextlib import nullcontext
 import numpy as np
 
 from gpuprof_auto.outside import progress
-from gpuprof_auto.outside.evidence.members import Leaders
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.files import locked, noting_failure
 from gpuprof_auto.outside.health.answer import Gpus
@@ -15,7 +14,8 @@ from gpuprof_auto.outside.history.store import State, Store
 from gpuprof_auto.outside.history.summarize import summarize
 from gpuprof_auto.outside.history.summary import Summary
 from gpuprof_auto.outside.period import MINUTE_NS, Period
-from gpuprof_auto.outside.steps.reader import next_time, read_header
+from gpuprof_auto.outside.runs.job_ranks import Leaders
+from gpuprof_auto.outside.runs.step_log import next_time, read_header
 
 _SETTLE_NS = 500_000_000  # for the other ranks to end the same step
 _SETTLE_ON_ANOTHER_HOST_NS = 75 * 10**9
@@ -71,8 +71,8 @@ def _settled_ns(sources: Sources) -> int:
             zero_ns = read_header(folder.step_log).unix_minus_monotonic_ns
             times_ns.append(zero_ns + time.monotonic_ns() - _SETTLE_NS)
     end_ns, leaders = min(times_ns, default=0), Leaders()
-    for member, process in sources.workers:
-        if process in live and leaders.includes(member) and (log := sources.step_log_of(process, 1)):
+    for rank, process in sources.workers:
+        if process in live and leaders.includes(rank) and (log := sources.step_log_of(process, 1)):
             # Its GPU may still be at steps that the host has ended.
             timed = np.flatnonzero(log.steps["device_ns"] >= 0)
             for start_ns in log.steps["start_ns"][timed[-1] + 1 :][:1].tolist() if len(timed) else ():

@@ -11,9 +11,9 @@ import msgspec
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import appear_by_rename, create_private, lines_of, open_private, read_file
-from gpuprof_auto.outside.finish.decoding import UNDECODABLE, may_have_unsound_numbers
 from gpuprof_auto.outside.history.summary import EDGES_NS, Summary
 from gpuprof_auto.outside.period import HOUR_NS, LAST_UNIX_NS, MINUTE_NS, Period
+from gpuprof_auto.outside.runs.decoding import UNDECODABLE, may_have_unsound_numbers
 from gpuprof_auto.rundir.layout import RunDirectory
 
 _DAY_NS = 24 * HOUR_NS

@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Logged
-from gpuprof_auto.outside.evidence.members import Leaders
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.evidence.steps import DECODE, Steps, medians_by
 from gpuprof_auto.outside.health.answer import Gpus
@@ -25,7 +24,7 @@ from gpuprof_auto.outside.history.summary import (
     worst_of,
 )
 from gpuprof_auto.outside.period import LAST_UNIX_NS, MINUTE_NS, Period
-from gpuprof_auto.outside.ranks.jury import Jury
+from gpuprof_auto.outside.ranks.compare import RankEvidence
 from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.report.limits import Given, Limits
 from gpuprof_auto.outside.report.shares import Condition, as_felt
@@ -34,6 +33,7 @@ from gpuprof_auto.outside.requests.answer import Request, describe_slowest
 from gpuprof_auto.outside.requests.lives import ABORTED, UNFINISHED
 from gpuprof_auto.outside.requests.parts import PARTS
 from gpuprof_auto.outside.requests.served import between_tokens_ns, first_token_ns, read_served
+from gpuprof_auto.outside.runs.job_ranks import Leaders
 from gpuprof_auto.outside.stalls.blame import StallFinder
 from gpuprof_auto.outside.stalls.detect import Stalled
 from gpuprof_auto.outside.traces.columns import groups
@@ -45,18 +45,18 @@ _MOST_LOADS, _MOST_FRAMES = 12, 5
 
 def summarize(sources: Sources, period: Period, state: State, gpus: Gpus) -> Summary:
     """Moves the state's last steps and oldest request on."""
-    finder, jury, leaders = StallFinder(), Jury(sources), Leaders()
+    finder, rank_evidence, leaders = StallFinder(), RankEvidence(sources), Leaders()
     of_leaders, step_counts, busy_ns, lost_steps = [], {}, {}, 0
     for logged in filter(None, (_ended_in(log, period) for log in sources.during(period).logs())):
-        member, steps = logged.member, logged.steps
+        rank, steps = logged.rank, logged.steps
         finder.add(logged)
-        jury.add_log(logged)
-        step_counts[member], busy_ns[member] = len(steps), int(steps.cycle_ns.sum())
-        if leaders.includes(member):
+        rank_evidence.add_log(logged)
+        step_counts[rank], busy_ns[rank] = len(steps), int(steps.cycle_ns.sum())
+        if leaders.includes(rank):
             of_leaders.append(logged)
             if "steps" in logged.overwritten:
-                lost_steps += max(int(steps.number[0]) - 1 - state.last_steps.get(member.name, 0), 0)
-            state.last_steps[member.name] = int(steps.number[-1])
+                lost_steps += max(int(steps.number[0]) - 1 - state.last_steps.get(rank.name, 0), 0)
+            state.last_steps[rank.name] = int(steps.number[-1])
     stalls, conditions = as_felt(finder.blamed, step_counts)
     stalls = [stalled for stalled in stalls if stalled.waited_for is None]
     requests, slowest = _requests(sources, period, state)
@@ -69,8 +69,8 @@ def summarize(sources: Sources, period: Period, state: State, gpus: Gpus) -> Sum
         requests=requests,
         slowest_requests=slowest,
         lateness={
-            member.name: Lateness(round(max(share, 0) * busy_ns[member]), busy_ns[member])
-            for member, share in jury.lateness_by_logs().items()
+            rank.name: Lateness(round(max(share, 0) * busy_ns[rank]), busy_ns[rank])
+            for rank, share in rank_evidence.lateness_by_logs().items()
         },
         gpus=gpus.health(period),
         lost_steps=lost_steps,
@@ -86,9 +86,7 @@ def _ended_in(logged: Logged, period: Period) -> Logged | None:
 def _stages(sources: Sources, leaders: Sequence[Logged]) -> dict[str, StageSums]:
     if not leaders:
         return {}
-    limits = {
-        one.stage: one for one in Limits(Given(), sources.models, sources.members).of_stages(leaders, [])
-    }
+    limits = {one.stage: one for one in Limits(Given(), sources.models, sources.ranks).of_stages(leaders, [])}
     every, stages = Steps.join([leader.steps for leader in leaders]), {}
     every = every[~every.is_filler]
     for code, rows in groups(every.stage, np.arange(len(every))):
@@ -118,7 +116,7 @@ def _loads(leaders: Sequence[Logged]) -> dict[int, LoadSums]:
 def _stall_sums(stalls: list[Stalled], conditions: list[Condition], steps: int) -> dict[str, StallSums]:
     """Ranks that stall in the same step lose the time once."""
     sums = defaultdict[str, StallSums](StallSums)
-    for alike in partition(stalls, lambda stalled: (stalled.member.replica, stalled.reason.cause)):
+    for alike in partition(stalls, lambda stalled: (stalled.rank.replica, stalled.reason.cause)):
         rows = np.concatenate([stalled.rows for stalled in alike])
         rows = rows[np.argsort(-rows["lost_ns"], kind="stable")]
         rows = rows[np.unique(rows["step"], return_index=True)[1]]

@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
+from gpuprof_auto.outside.launch.group_signals import GroupSignals, stop_signal_of
 from gpuprof_auto.outside.launch.inheritance import CATCHABLE, SignalState, let_go_of_pipes
-from gpuprof_auto.outside.launch.witness import Witness, stop_signal_of
 
 JOB_STOPS = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
 _TIME_TO_STOP_S = 5  # for a program that handles Ctrl-Z, and then stops itself
@@ -31,12 +31,12 @@ class Child:
         signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
         self._stops_with_program_until = 0.0
         self.was_told_to_end = False
-        self._witness = Witness()
+        self._group_signals = GroupSignals()
         try:
             self._process = self._spawn(command, environ)
         except OSError as error:
             if error.errno != errno.ENOEXEC:
-                self._witness.dismiss()
+                self._group_signals.dismiss()
                 raise
             # As a shell would for a script with no #! line.
             script = shutil.which(command[0]) or command[0]
@@ -50,7 +50,7 @@ class Child:
             received = signal.sigwaitinfo(CATCHABLE)
             if not _is_about_us(received):
                 self._pass_on(received.si_signo)
-        self._witness.dismiss()
+        self._group_signals.dismiss()
         return returncode
 
     def _spawn(self, command: Sequence[str], environ: Mapping[str, str]) -> subprocess.Popen[bytes]:
@@ -68,14 +68,14 @@ class Child:
     def _pass_on(self, number: int) -> None:
         self.was_told_to_end |= number == signal.SIGTERM
         with suppress(OSError):  # under sudo we may not, like any other sender
-            self._forward(number, self._witness.has_had(number))
+            self._forward(number, self._group_signals.has_had(number))
         if number == signal.SIGCONT:
             self._stops_with_program_until = 0.0
         elif number in JOB_STOPS:
             self._stops_with_program_until = time.monotonic() + _TIME_TO_STOP_S
             if signal.SIGCONT in signal.sigpending():
                 # One to the group may have come before the stop that we sent. Forgotten, it is sent again.
-                self._witness.has_had(signal.SIGCONT)
+                self._group_signals.has_had(signal.SIGCONT)
 
     def _forward(self, number: int, was_for_group: bool) -> None:
         if not (was_for_group and os.getpgid(self._process.pid) == os.getpgrp()):

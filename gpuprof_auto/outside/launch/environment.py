@@ -7,9 +7,9 @@ from pathlib import Path
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import open_private
-from gpuprof_auto.outside.finish.manifest import Manifest, claim_directory
 from gpuprof_auto.outside.launch.preload import preload_variables, rpd_variables
 from gpuprof_auto.outside.launch.redact import redact_command
+from gpuprof_auto.outside.runs.manifest import Manifest, claim_directory
 from gpuprof_auto.rundir.layout import RunDirectory, create_dated_run, default_parent, timestamp
 from gpuprof_auto.rundir.records import Warned, encode
 from gpuprof_auto.settings.options import OPTIONS, Settings

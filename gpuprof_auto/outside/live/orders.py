@@ -9,8 +9,8 @@ from itertools import count
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside import progress
 from gpuprof_auto.outside.files import lines_of, locked
-from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
-from gpuprof_auto.outside.finish.manifest import read_manifest
+from gpuprof_auto.outside.runs.manifest import read_manifest
+from gpuprof_auto.outside.runs.processes import Process, read_journals
 from gpuprof_auto.outside.words import name_ranks
 from gpuprof_auto.rundir import control
 from gpuprof_auto.rundir.layout import RunDirectory, timestamp
@@ -25,40 +25,40 @@ _PROGRESS_S = 0.2
 
 
 @dataclass(frozen=True)
-class Request:
+class Order:
     id: str
     processes: set[str]  # those that have armed it
-    silent: list[ProcessLog]
+    silent: list[Process]
 
 
-def describe_ranks(logs: list[ProcessLog]) -> str:
+def describe_ranks(logs: list[Process]) -> str:
     numbers: dict[str, list[int]] = {}
     for rank in (_worker(log).rank for log in logs):
         numbers.setdefault(f"{rank.role} " if rank.role else "", []).append(rank.number)
     return " and ".join(role + name_ranks(own) for role, own in numbers.items())
 
 
-def live_workers(run: RunDirectory) -> list[ProcessLog]:
+def live_workers(run: RunDirectory) -> list[Process]:
     read_manifest(run)
     return [log for log in read_journals(run) if log.last(WorkerReady) and log.folder.is_alive()]
 
 
-def arm(run: RunDirectory, settings: Settings, variables: dict[str, str]) -> Request:
+def arm(run: RunDirectory, settings: Settings, variables: dict[str, str]) -> Order:
     """A group starts at one step, far enough ahead for all to hear. If one hears too late, try again."""
     live_workers(run)
-    with locked(run.request_lock):
+    with locked(run.order_lock):
         workers = _chosen_workers(run, settings)
         for attempt in count(1):
-            request_id = _new_id(run, settings.profile_id or timestamp())
+            order_id = _new_id(run, settings.profile_id or timestamp())
             start_steps = _start_steps(workers, _NOTICE_S * attempt)
             for windows, processes in _processes_by_windows(workers, settings).items():
-                own = variables | {"GPUPROF_PROFILE_ID": request_id, "GPUPROF_CAPTURE": windows}
+                own = variables | {"GPUPROF_PROFILE_ID": order_id, "GPUPROF_CAPTURE": windows}
                 own_steps = {process: start_steps[process] for process in processes}
-                control.send(run.control, control.Arm(request_id, own, own_steps, attempt == _ATTEMPTS))
-            armed, declined, silent = _answers(run, request_id, set(start_steps))
+                control.send(run.control, control.Arm(order_id, own, own_steps, attempt == _ATTEMPTS))
+            armed, declined, silent = _answers(run, order_id, set(start_steps))
             if not declined and armed:
-                return Request(request_id, armed, silent)
-            control.send(run.control, control.Stop(request_id))
+                return Order(order_id, armed, silent)
+            control.send(run.control, control.Stop(order_id))
             if not declined:
                 raise InputError(
                     f"{describe_ranks(silent)} did not answer in {_ANSWER_S} s: see {run.command('status')}"
@@ -68,28 +68,28 @@ def arm(run: RunDirectory, settings: Settings, variables: dict[str, str]) -> Req
     raise AssertionError
 
 
-def wait_for(run: RunDirectory, request: Request, steps_wanted: int, timeout_s: float | None) -> None:
+def wait_for(run: RunDirectory, order: Order, steps_wanted: int, timeout_s: float | None) -> None:
     deadline = time.monotonic() + (timeout_s or float("inf"))
     while time.monotonic() < deadline:
-        logs = [log for log in live_workers(run) if log.folder.path.name in request.processes]
-        if not any(window.request == request.id for log in logs for window in log.open_windows()):
+        logs = [log for log in live_workers(run) if log.folder.path.name in order.processes]
+        if not any(window.order_id == order.id for log in logs for window in log.open_windows()):
             return
-        progress.report("steps written", min(log.steps_written(request.id) for log in logs), steps_wanted)
+        progress.report("steps written", min(log.steps_written(order.id) for log in logs), steps_wanted)
         time.sleep(_PROGRESS_S)
 
 
-def stop(run: RunDirectory, request_id: str | None = None) -> tuple[list[ProcessLog], list[ProcessLog]]:
+def stop(run: RunDirectory, order_id: str | None = None) -> tuple[list[Process], list[Process]]:
     """Returns the workers that had a window open, and those that still have."""
 
-    def busy() -> list[ProcessLog]:
+    def busy() -> list[Process]:
         return [
             log
             for log in live_workers(run)
-            if any(request_id in (None, w.request) for w in log.open_windows())
+            if any(order_id in (None, w.order_id) for w in log.open_windows())
         ]
 
     if had_windows := busy():
-        control.send(run.control, control.Stop(request_id))
+        control.send(run.control, control.Stop(order_id))
         wait_until(lambda: not busy(), _ANSWER_S)
     return had_windows, busy()
 
@@ -100,11 +100,11 @@ def wait_until(is_so: Callable[[], bool], seconds: float) -> None:
         time.sleep(control.POLL_S)
 
 
-def _chosen_workers(run: RunDirectory, settings: Settings) -> list[ProcessLog]:
+def _chosen_workers(run: RunDirectory, settings: Settings) -> list[Process]:
     if not (workers := live_workers(run)):
         raise InputError(f"no worker of {run.path} is alive: it has ended, or has not yet run its first step")
     for log in workers:
-        if armed := [window for window in log.open_windows() if window.request is not None]:
+        if armed := [window for window in log.open_windows() if window.order_id is not None]:
             windows = ",".join(str(window.window) for window in armed)
             raise InputError(f"{windows} is still armed: wait for it, or end it with {run.command('stop')}")
     chosen = [log for log in workers if settings.ranks is None or _worker(log).rank.number in settings.ranks]
@@ -113,7 +113,7 @@ def _chosen_workers(run: RunDirectory, settings: Settings) -> list[ProcessLog]:
     return [log for log in chosen if _windows_of(log, chosen, settings)]
 
 
-def _windows_of(log: ProcessLog, workers: list[ProcessLog], settings: Settings) -> list[Window]:
+def _windows_of(log: Process, workers: list[Process], settings: Settings) -> list[Window]:
     """Beside a decode server, a prefill server is not asked for decode steps; and the other way round."""
     role, roles = _worker(log).rank.role, {_worker(other).rank.role for other in workers}
     return [
@@ -121,7 +121,7 @@ def _windows_of(log: ProcessLog, workers: list[ProcessLog], settings: Settings) 
     ]
 
 
-def _processes_by_windows(workers: list[ProcessLog], settings: Settings) -> dict[str, list[str]]:
+def _processes_by_windows(workers: list[Process], settings: Settings) -> dict[str, list[str]]:
     processes: dict[str, list[str]] = {}
     for log in workers:
         windows = ",".join(map(str, _windows_of(log, workers, settings)))
@@ -129,8 +129,8 @@ def _processes_by_windows(workers: list[ProcessLog], settings: Settings) -> dict
     return processes
 
 
-def _start_steps(workers: list[ProcessLog], notice_s: float) -> dict[str, int]:
-    groups: dict[str, list[ProcessLog]] = {}
+def _start_steps(workers: list[Process], notice_s: float) -> dict[str, int]:
+    groups: dict[str, list[Process]] = {}
     for log in workers:
         rank = _worker(log).rank
         groups.setdefault(rank.group if rank.world_size > 1 else log.folder.path.name, []).append(log)
@@ -149,16 +149,16 @@ def _start_steps(workers: list[ProcessLog], notice_s: float) -> dict[str, int]:
 
 
 def _answers(
-    run: RunDirectory, request_id: str, asked: set[str]
-) -> tuple[set[str], list[RequestDeclined], list[ProcessLog]]:
+    run: RunDirectory, order_id: str, asked: set[str]
+) -> tuple[set[str], list[RequestDeclined], list[Process]]:
     """Who has armed it, the refusals, and who is silent."""
 
-    def collect() -> tuple[set[str], list[RequestDeclined], list[ProcessLog]]:
+    def collect() -> tuple[set[str], list[RequestDeclined], list[Process]]:
         armed, declined, silent = set(), [], []
         for log in read_journals(run):
-            refusals = [record for record in log.every(RequestDeclined) if record.request == request_id]
+            refusals = [record for record in log.every(RequestDeclined) if record.request == order_id]
             declined += refusals
-            if any(record.request == request_id for record in log.every(WindowsArmed)):
+            if any(record.request == order_id for record in log.every(WindowsArmed)):
                 armed.add(log.folder.path.name)
             elif log.folder.path.name in asked and not refusals:
                 silent.append(log)
@@ -177,7 +177,7 @@ def _new_id(run: RunDirectory, wanted: str) -> str:
     return next(name for n in count(1) if (name := wanted[:58] + (f"+{n}" if n > 1 else "")) not in taken)
 
 
-def _worker(log: ProcessLog) -> WorkerReady:
+def _worker(log: Process) -> WorkerReady:
     worker = log.last(WorkerReady)
     assert worker is not None
     return worker

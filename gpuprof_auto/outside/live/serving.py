@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.request_log import RequestLog
 from gpuprof_auto.outside.requests.answer import Percentiles
 from gpuprof_auto.outside.requests.lives import UNFINISHED, Events, join_events
 from gpuprof_auto.outside.requests.served import Clocks, first_token_ns
+from gpuprof_auto.outside.runs.request_log import RequestLog
 from gpuprof_auto.rundir.requests import HELD_BY, QUEUED
 from gpuprof_auto.rundir.step_log import UNKNOWN_COUNT
 

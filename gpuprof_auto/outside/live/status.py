@@ -10,16 +10,16 @@ from gpuprof_auto.outside.evidence.logged import read_steps
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.evidence.steps import Steps
-from gpuprof_auto.outside.finish.journals import ProcessLog
-from gpuprof_auto.outside.finish.manifest import read_manifest
 from gpuprof_auto.outside.hangs.history import present_hang
 from gpuprof_auto.outside.hangs.record import Hang
-from gpuprof_auto.outside.hangs.signs import SILENT_ON_ANOTHER_HOST_S, Signs, is_stopped
 from gpuprof_auto.outside.health.answer import Gpus, describe_clock
 from gpuprof_auto.outside.health.samples import UNKNOWN, Sample
 from gpuprof_auto.outside.live.serving import SchedulerStatus, read_schedulers
+from gpuprof_auto.outside.runs.heartbeat import SILENT_ON_ANOTHER_HOST_S, Heartbeat, is_stopped
+from gpuprof_auto.outside.runs.manifest import read_manifest
+from gpuprof_auto.outside.runs.processes import Process
+from gpuprof_auto.outside.runs.step_log import StepLog
 from gpuprof_auto.outside.startup import Startup, read_startup
-from gpuprof_auto.outside.steps.reader import StepLog
 from gpuprof_auto.outside.traces.columns import groups
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.records import ProcessStarted, WorkerReady
@@ -89,7 +89,7 @@ def read_status(runs: Sequence[RunDirectory], problems: list[str]) -> Status:
     sources = Sources([run.path for run in runs if run.exists()])
     known = len(sources.problems)
     samples = Gpus(sources).latest()
-    found = [_rank_status(log, sources, samples.get(member.name)) for member, log in sources.workers]
+    found = [_rank_status(log, sources, samples.get(rank.name)) for rank, log in sources.workers]
     ranks = sorted(filter(None, found), key=lambda status: (status.rank, not status.alive))
     schedulers = read_schedulers(sources.request_logs(_READ_S))
     status = Status(1, present_hang(sources), schedulers, ranks, _startup(sources))
@@ -119,7 +119,7 @@ def _gpu_status(sample: Sample) -> GpuStatus:
     )
 
 
-def _rank_status(log: ProcessLog, sources: Sources, sample: Sample | None) -> RankStatus | None:
+def _rank_status(log: Process, sources: Sources, sample: Sample | None) -> RankStatus | None:
     worker, process, folder = log.last(WorkerReady), log.last(ProcessStarted), log.folder
     if worker is None or process is None:
         return None
@@ -131,10 +131,10 @@ def _rank_status(log: ProcessLog, sources: Sources, sample: Sample | None) -> Ra
     )
     if sample and alive and sample.unix_ns > time.time_ns() - _RECENT_NS:
         status.gpu = _gpu_status(sample)
-    is_local, signs = folder.local_pid is not None, Signs.of(folder)
-    is_silent = signs.is_silent(time.time_ns(), _SILENT_S if is_local else SILENT_ON_ANOTHER_HOST_S)
+    is_local, heartbeat = folder.local_pid is not None, Heartbeat.of(folder)
+    is_silent = heartbeat.is_silent(time.time_ns(), _SILENT_S if is_local else SILENT_ON_ANOTHER_HOST_S)
     now_ns = (
-        time.monotonic_ns() if is_local else signs.heartbeat_ns
+        time.monotonic_ns() if is_local else heartbeat.unix_ns
     )  # first, since reading outlasts many steps
     if step_log := sources.step_log_of(log, _READ_S):
         _add_recent_steps(

@@ -10,8 +10,8 @@ import numpy as np
 
 from gpuprof_auto.outside.traces.collectives import find_collectives
 from gpuprof_auto.outside.traces.columns import Column, groups, rows_where
+from gpuprof_auto.outside.traces.identity import TraceIdentity
 from gpuprof_auto.outside.traces.model import Trace
-from gpuprof_auto.outside.traces.origin import Origin
 
 _FEWEST_MATCHES = 3
 _MOST_MATCHES = 2000
@@ -34,40 +34,42 @@ class Offset(NamedTuple):
 class Clocks:
     """Sees one trace at a time. If a later one shows that earlier ones were misplaced, `is_stale` is set."""
 
-    def __init__(self, origins: list[Origin]) -> None:
-        self._origins = [origin for origin in origins if origin.is_rank]  # as far as their names tell
+    def __init__(self, identities: list[TraceIdentity]) -> None:
+        self._identities = [
+            identity for identity in identities if identity.is_rank
+        ]  # as far as their names tell
         self.base_ns: int | None = None
         self.is_stale = False
-        self._first: Origin | None = None
-        self._eras: list[tuple[int, Origin]] = []  # the first trace on each clock, of those days apart
-        self._nodes: dict[_Node, Origin] = {}
+        self._first: TraceIdentity | None = None
+        self._eras: list[tuple[int, TraceIdentity]] = []  # the first trace on each clock, of those days apart
+        self._nodes: dict[_Node, TraceIdentity] = {}
         self._offsets: dict[_Node, Offset] = {}
-        self._references: dict[tuple[Any, ...], tuple[Origin, _Ends]] = {}
+        self._references: dict[tuple[Any, ...], tuple[TraceIdentity, _Ends]] = {}
 
-    def shift_ns(self, trace: Trace, origin: Origin) -> int:
+    def shift_ns(self, trace: Trace, identity: TraceIdentity) -> int:
         """What to add to the trace's times."""
-        zero_ns = trace.base_ns + self._offset_ns(trace, origin)
+        zero_ns = trace.base_ns + self._offset_ns(trace, identity)
         start_ns = zero_ns + trace.time_range_ns()[0]
         if self.base_ns is None:
             self.base_ns = start_ns // _DAY_NS * _DAY_NS - _REACH_NS
-            self._eras.append((start_ns, origin))
+            self._eras.append((start_ns, identity))
         era_ns = next((era_ns for era_ns, _ in self._eras if abs(start_ns - era_ns) <= _REACH_NS), None)
         if era_ns is None:
-            self._eras.append((era_ns := start_ns, origin))
+            self._eras.append((era_ns := start_ns, identity))
         return zero_ns - (era_ns - self._eras[0][0]) - self.base_ns
 
     def notes(self) -> list[str]:
         assert self._first is not None
-        names = [origin.node_name for origin in self._nodes.values()]
+        names = [identity.node_name for identity in self._nodes.values()]
         notes = [
-            f"{origin.path} is {abs(start_ns - self._eras[0][0]) // _DAY_NS:,} days from the first trace,"
+            f"{identity.path} is {abs(start_ns - self._eras[0][0]) // _DAY_NS:,} days from the first trace,"
             " so it and any on its clock are drawn as if they began together"
-            for start_ns, origin in self._eras[1:]
+            for start_ns, identity in self._eras[1:]
         ]
-        for node, origin in list(self._nodes.items())[1:]:
-            name = origin.node_name if names.count(origin.node_name) == 1 else str(origin.path.parent)
+        for node, identity in list(self._nodes.items())[1:]:
+            name = identity.node_name if names.count(identity.node_name) == 1 else str(identity.path.parent)
             offset = self._offsets.get(node)
-            if offset is None and (origin.host is None or origin.host != self._first.host):
+            if offset is None and (identity.host is None or identity.host != self._first.host):
                 notes.append(
                     f"the clock of {name} is left as it is: it has no collectives that match another node's"
                 )
@@ -82,34 +84,40 @@ class Clocks:
     def offsets_ns(self) -> dict[str, int]:
         return {self._nodes[node].node_name: offset.ns for node, offset in self._offsets.items()}
 
-    def _offset_ns(self, trace: Trace, origin: Origin) -> int:
-        self._first = self._first or origin
-        was_placed = origin.node in self._nodes
-        self._nodes.setdefault(origin.node, origin)
-        group = (origin.capture, origin.axes.get("PP"), origin.world_size)  # a stage has its own collectives
-        is_known = origin.node == self._first.node or origin.node in self._offsets
+    def _offset_ns(self, trace: Trace, identity: TraceIdentity) -> int:
+        self._first = self._first or identity
+        was_placed = identity.node in self._nodes
+        self._nodes.setdefault(identity.node, identity)
+        group = (
+            identity.capture,
+            identity.axes.get("PP"),
+            identity.world_size,
+        )  # a stage has its own collectives
+        is_known = identity.node == self._first.node or identity.node in self._offsets
         if not is_known and group in self._references:
             peer, ends = self._references[group]
-            offset = estimate_offset(ends, _collective_ends(trace, 0)) if self._talked(peer, origin) else None
+            offset = (
+                estimate_offset(ends, _collective_ends(trace, 0)) if self._talked(peer, identity) else None
+            )
             if offset is not None:
-                is_one_host = origin.host is not None and origin.host == self._first.host
+                is_one_host = identity.host is not None and identity.host == self._first.host
                 is_noise = abs(offset.ns) <= (_SAME_HOST_NS if is_one_host else 2 * offset.spread_ns)
-                self._offsets[origin.node] = offset._replace(ns=0) if is_noise else offset
+                self._offsets[identity.node] = offset._replace(ns=0) if is_noise else offset
                 self.is_stale |= was_placed and not is_noise
                 is_known = True
-        offset_ns = self._offsets[origin.node].ns if origin.node in self._offsets else 0
+        offset_ns = self._offsets[identity.node].ns if identity.node in self._offsets else 0
         if is_known and group not in self._references and (ends := _collective_ends(trace, offset_ns)):
-            self._references[group] = origin, ends
+            self._references[group] = identity, ends
         return offset_ns
 
-    def _talked(self, one: Origin, other: Origin) -> bool:
+    def _talked(self, one: TraceIdentity, other: TraceIdentity) -> bool:
         """Whether they are two ranks of one world. Steps are so regular that any two would seem to match."""
-        alike = [origin for origin in self._origins if origin.capture == one.capture]
+        alike = [identity for identity in self._identities if identity.capture == one.capture]
         # A rank that comes twice means several servers, or captures that their names do not tell apart.
-        if len({origin.label for origin in alike}) < len(alike) or not (one.is_rank and other.is_rank):
+        if len({identity.label for identity in alike}) < len(alike) or not (one.is_rank and other.is_rank):
             return False
         if one.axes.get("DP") != other.axes.get("DP"):  # only attention and experts are shared by replicas
-            return "EP" in one.axes or len({origin.axes.get("TP") for origin in alike}) == len(alike)
+            return "EP" in one.axes or len({identity.axes.get("TP") for identity in alike}) == len(alike)
         return one.label != other.label
 
 

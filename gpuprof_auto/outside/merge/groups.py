@@ -6,14 +6,14 @@ from itertools import count
 
 import numpy as np
 
+from gpuprof_auto.outside.traces.identity import TraceIdentity
 from gpuprof_auto.outside.traces.model import GPU_WORK, Trace
-from gpuprof_auto.outside.traces.origin import Origin
 from gpuprof_auto.outside.traces.tracks import FIRST_ADDED_PID, Caption, Id, Tracks
 
 
 @dataclass
 class _Group:
-    origin: Origin
+    identity: TraceIdentity
     role: str
     label: str
     times_ns: list[tuple[int, int]] = field(default_factory=list)
@@ -29,17 +29,17 @@ class RankGroups:
         self._groups: list[_Group] = []
         self._new_pids = count(FIRST_ADDED_PID)
 
-    def add(self, trace: Trace, origin: Origin, shift_ns: int) -> Callable[[Id], Id]:
+    def add(self, trace: Trace, identity: TraceIdentity, shift_ns: int) -> Callable[[Id], Id]:
         """Returns the new pid of each of the trace's."""
         first_ns, last_ns = (time_ns + shift_ns for time_ns in trace.time_range_ns())
         role = _role(trace)
-        label = f"{role}-{origin.label}" if role else origin.label
-        same_rank = (g for g in self._groups if (g.label, g.origin.node) == (label, origin.node))
+        label = f"{role}-{identity.label}" if role else identity.label
+        same_rank = (g for g in self._groups if (g.label, g.identity.node) == (label, identity.node))
         group = next(
             (g for g in same_rank if all(last_ns <= a or b <= first_ns for a, b in g.times_ns)), None
         )
         if group is None:
-            self._groups.append(group := _Group(origin, role, label))
+            self._groups.append(group := _Group(identity, role, label))
         group.times_ns.append((first_ns, last_ns))
         gpu_tracks = np.flatnonzero(np.bincount(trace.events.track[trace.slices_of(*GPU_WORK)]))
         gpus = {trace.tracks.all[code].pid for code in gpu_tracks}
@@ -55,9 +55,9 @@ class RankGroups:
 
     def caption(self, tracks: Tracks) -> list[str]:
         """Name and sort the processes. Returns the ranks' labels, in order."""
-        groups = sorted(self._groups, key=lambda group: (group.role, group.origin.order))
-        has_nodes = len({group.origin.node_name for group in groups}) > 1
-        labels = [g.label + (f" on {g.origin.node_name}" if has_nodes else "") for g in groups]
+        groups = sorted(self._groups, key=lambda group: (group.role, group.identity.order))
+        has_nodes = len({group.identity.node_name for group in groups}) > 1
+        labels = [g.label + (f" on {g.identity.node_name}" if has_nodes else "") for g in groups]
         for group, label in zip(groups, labels, strict=True):
             for pid in sorted(group.pids, key=group.orders.__getitem__):
                 tracks.processes[group.pids[pid]] = Caption(

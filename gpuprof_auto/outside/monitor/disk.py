@@ -9,8 +9,8 @@ from pathlib import Path
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import open_private
-from gpuprof_auto.outside.finish.manifest import Manifest, read_manifest, write_manifest
-from gpuprof_auto.outside.hangs.signs import Signs
+from gpuprof_auto.outside.runs.heartbeat import Heartbeat
+from gpuprof_auto.outside.runs.manifest import Manifest, read_manifest, write_manifest
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.records import Warned
 
@@ -53,7 +53,7 @@ def _has_ended(run: RunDirectory) -> bool:
     folders = run.process_folders()
     if run.has_launcher() or any(folder.is_alive() for folder in folders):
         return False
-    elsewhere_ns = [Signs.of(folder).heartbeat_ns for folder in folders if folder.local_pid is None]
+    elsewhere_ns = [Heartbeat.of(folder).unix_ns for folder in folders if folder.local_pid is None]
     has_run = bool(folders) and max(elsewhere_ns, default=0) < time.time_ns() - _SILENT_NS
     return has_run or run.marked_exit_status() is not None
 

@@ -64,7 +64,12 @@ class Helper:
         ]
         search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "gpuprof_auto.outside.monitor.helping", json.dumps([os.getpid(), *order])],
+            [
+                sys.executable,
+                "-m",
+                "gpuprof_auto.outside.monitor.helper_process",
+                json.dumps([os.getpid(), *order]),
+            ],
             cwd="/",  # where no file of the user's is taken for a module
             env=os.environ | {"GPUPROF_DISABLE": "1", "PYTHONPATH": search_path},
             stdin=subprocess.DEVNULL,

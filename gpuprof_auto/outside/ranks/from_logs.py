@@ -10,19 +10,19 @@ from functools import reduce
 import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Logged
-from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.spans import place_of
 from gpuprof_auto.outside.evidence.steps import Steps
-from gpuprof_auto.outside.ranks.lateness import HOST_THRESHOLD, judge_group, over_peers
-from gpuprof_auto.outside.ranks.opinions import (
+from gpuprof_auto.outside.ranks.assessments import (
     LOGS,
-    Hearing,
-    Opinion,
+    Assessment,
+    Comparison,
     largest_excess,
     more_load,
     not_slow,
     slow,
 )
+from gpuprof_auto.outside.ranks.lateness import HOST_THRESHOLD, judge_group, over_peers
+from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import in_ms
 from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, CPU_WAIT, GC, STOPPED
@@ -33,10 +33,10 @@ _LEAST_RARE_NS, _RARE_STEPS = 1e9, 10
 
 
 @dataclass(frozen=True)
-class RankLog:
+class RankSteps:
     """The little that is kept of each log, since there may be a thousand."""
 
-    member: Member
+    rank: JobRank
     steps: Steps
     wait_ns: Column
     stopped_ns: Column
@@ -47,7 +47,7 @@ class RankLog:
     pause_ns: dict[str, float]
 
     @classmethod
-    def of(cls, logged: Logged, most_steps: int) -> "RankLog":
+    def of(cls, logged: Logged, most_steps: int) -> "RankSteps":
         rows = np.flatnonzero(logged.steps.is_undisturbed & logged.has_spans)[-most_steps:]
         rows = rows[np.unique(logged.steps.number[rows], return_index=True)[1]]
         steps, weights = logged.steps[rows], np.zeros(len(logged.steps))
@@ -61,7 +61,7 @@ class RankLog:
         forward_spans = logged.roles.names("forward")
         forward_ns = logged.spans.by_step(len(logged.steps), forward_spans)[rows].astype(np.float32)
         return cls(
-            member=logged.member,
+            rank=logged.rank,
             steps=steps,
             wait_ns=(logged.waits.within(*cycle) - stopped_ns).clip(min=0).astype(np.float32),
             stopped_ns=stopped_ns.astype(np.float32),
@@ -77,7 +77,7 @@ class RankLog:
         )
 
 
-def compare_logs(logs: list[RankLog]) -> Hearing | None:
+def compare_logs(logs: list[RankSteps]) -> Comparison | None:
     """None if steps of one number were not run together."""
     numbers = reduce(
         lambda a, b: np.intersect1d(a, b, assume_unique=True), (log.steps.number for log in logs)
@@ -89,43 +89,43 @@ def compare_logs(logs: list[RankLog]) -> Hearing | None:
     rare_ns, cycle_ns = group.rare_losses(excess_ns), np.median(group.cycle_ns, axis=0)
     is_usual = ~rare_ns.any(axis=0)
     judged, rotating_ns = judge_group(np.where(is_usual, excess_ns, 0), cycle_ns, HOST_THRESHOLD)
-    hearing = Hearing(rotating_ns=rotating_ns)
+    comparison = Comparison(rotating_ns=rotating_ns)
     for index, (log, late) in enumerate(zip(logs, judged, strict=True)):
         if late.pattern is None:
-            opinion = not_slow(log.member, LOGS, late, _BLIND if is_blind else None)
+            assessment = not_slow(log.rank, LOGS, late, _BLIND if is_blind else None)
             if rare_ns[index].any():
                 stopped_ns = log.stopped_ns[group.rows[index]]
-                opinion = _with_rare_losses(opinion, rare_ns[index], stopped_ns, numbers, cycle_ns)
-            hearing.opinions.append(opinion)
+                assessment = _with_rare_losses(assessment, rare_ns[index], stopped_ns, numbers, cycle_ns)
+            comparison.assessments.append(assessment)
             continue
         load = more_load([log.steps for log in logs], group.rows, index, late)
         reason = load or _where(logs, index, late.excess_ns * (1 - late.first / len(numbers)), is_blind)
         what = "its peers wait for it AMOUNT" + (f": {reason}" if reason else "")
-        hearing.opinions.append(slow(log.member, LOGS, late, "load" if load else "host", numbers, what))
-    return hearing
+        comparison.assessments.append(slow(log.rank, LOGS, late, "load" if load else "host", numbers, what))
+    return comparison
 
 
 def _with_rare_losses(
-    opinion: Opinion, lost_ns: Column, stopped_ns: Column, numbers: Column, cycle_ns: Column
-) -> Opinion:
+    assessment: Assessment, lost_ns: Column, stopped_ns: Column, numbers: Column, cycle_ns: Column
+) -> Assessment:
     worst, count, share = lost_ns.argmax(), np.count_nonzero(lost_ns), float(lost_ns.sum() / cycle_ns.sum())
     when = f"at step {numbers[worst]}" if count == 1 else f"in {count} steps, most at step {numbers[worst]}"
     reason = ", while its process was stopped" if 2 * stopped_ns[worst] > lost_ns[worst] else ""
     evidence = (
         f"its peers waited {in_ms(lost_ns.sum())} for it {when}{reason}, {share:.1%} of the time [{LOGS}]"
     )
-    opinion = replace(opinion, share=max(share, opinion.share), evidence=evidence)
+    assessment = replace(assessment, share=max(share, assessment.share), evidence=evidence)
     if share < HOST_THRESHOLD:
-        return opinion
+        return assessment
     return replace(
-        opinion, is_slow=True, doubt=None, cause="host", cost_ns=float(lost_ns.mean()), pattern="rare"
+        assessment, is_slow=True, doubt=None, cause="host", cost_ns=float(lost_ns.mean()), pattern="rare"
     )
 
 
 class _Group:
     """Its matrices are of ranks by the steps that all of them logged."""
 
-    def __init__(self, logs: list[RankLog], rows: list[Column]) -> None:
+    def __init__(self, logs: list[RankSteps], rows: list[Column]) -> None:
         self._logs, self.rows = logs, rows
         self._time_ns = self._matrix(log.steps.time_ns for log in logs)
         self.cycle_ns = self._time_ns + self._matrix(log.steps.lull_ns for log in logs)
@@ -192,7 +192,7 @@ class _Group:
         return np.array([c[rows].astype(np.float32) for c, rows in zip(columns, self.rows, strict=True)])
 
 
-def _where(logs: list[RankLog], index: int, excess_ns: float, is_blind: bool) -> str:
+def _where(logs: list[RankSteps], index: int, excess_ns: float, is_blind: bool) -> str:
     spans = [
         {n: ns for n, ns in log.span_ns.items() if not (is_blind and n in log.forward_spans)} for log in logs
     ]

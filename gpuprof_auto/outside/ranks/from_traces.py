@@ -12,8 +12,17 @@ from gpuprof_auto.outside.evidence.activity import Traced
 from gpuprof_auto.outside.evidence.kinds import waits_for_gpu
 from gpuprof_auto.outside.evidence.spans import place_of
 from gpuprof_auto.outside.evidence.steps import UNKNOWN, Steps
+from gpuprof_auto.outside.ranks.assessments import (
+    TRACES,
+    Assessment,
+    Comparison,
+    largest_excess,
+    more_load,
+    not_slow,
+    slow,
+)
 from gpuprof_auto.outside.ranks.comparable import may_be_replicas, pair_off, slowness_per_call, with_all_waits
-from gpuprof_auto.outside.ranks.hosts import judge_hosts
+from gpuprof_auto.outside.ranks.hosts import bounds_of_lag, judge_hosts
 from gpuprof_auto.outside.ranks.lateness import (
     DEVICE_THRESHOLD,
     FEWEST_STEPS,
@@ -22,17 +31,7 @@ from gpuprof_auto.outside.ranks.lateness import (
     judge_group,
     over_peers,
 )
-from gpuprof_auto.outside.ranks.launches import bounds_of_lag
 from gpuprof_auto.outside.ranks.matching import match_commonest
-from gpuprof_auto.outside.ranks.opinions import (
-    TRACES,
-    Hearing,
-    Opinion,
-    largest_excess,
-    more_load,
-    not_slow,
-    slow,
-)
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ranges, in_ms
 
@@ -65,9 +64,9 @@ class _Parts(NamedTuple):
     step: Column
 
 
-def compare_traces(captures: list[list[Traced]]) -> Hearing | None:
+def compare_traces(captures: list[list[Traced]]) -> Comparison | None:
     """Each capture has one trace for each of the same ranks. None if they share no collective."""
-    lost = {trace.member.rank.number for traces in captures for trace in traces if len(trace.losses.lost)}
+    lost = {trace.rank.number for traces in captures for trace in traces if len(trace.losses.lost)}
     doubt = f"the tracer lost kernels of rank {as_ranges(lost)}" if lost else None
     matched = [
         (traces, rows) for traces in map(with_all_waits, captures) if (rows := _match(traces)) is not None
@@ -75,7 +74,7 @@ def compare_traces(captures: list[list[Traced]]) -> Hearing | None:
     if not matched and not doubt and all(map(may_be_replicas, captures)):
         return None
     if not matched or not all(pair_off(traces, rows) for traces, rows in matched):
-        return Hearing([Opinion(trace.member, TRACES, doubt=doubt or _UNPAIRED) for trace in captures[0]])
+        return Comparison([Assessment(trace.rank, TRACES, doubt=doubt or _UNPAIRED) for trace in captures[0]])
     by_step = [_cut_at_steps(traces, rows) for traces, rows in matched]
     is_by_step = sum(parts.step.shape[1] for parts in by_step) >= FEWEST_STEPS
     cut = by_step if is_by_step else [_cut_evenly(traces, rows) for traces, rows in matched]
@@ -86,14 +85,14 @@ def compare_traces(captures: list[list[Traced]]) -> Hearing | None:
         parts._replace(step=parts.step + offset[:, None]) for parts, offset in zip(cut, offsets, strict=False)
     ]
     by_rank = list(zip(*(traces for traces, _ in matched), strict=True))
-    hearing = _hear(by_rank, _Parts(*map(np.hstack, zip(*cut, strict=True))), is_by_step)
-    for index, opinion in enumerate(hearing.opinions):
-        if opinion.doubt and doubt:
-            hearing.opinions[index] = replace(opinion, doubt=f"{opinion.doubt} ({doubt})")
-    return hearing
+    comparison = _compare(by_rank, _Parts(*map(np.hstack, zip(*cut, strict=True))), is_by_step)
+    for index, assessment in enumerate(comparison.assessments):
+        if assessment.doubt and doubt:
+            comparison.assessments[index] = replace(assessment, doubt=f"{assessment.doubt} ({doubt})")
+    return comparison
 
 
-def _hear(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool) -> Hearing:
+def _compare(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool) -> Comparison:
     has_gpu = any(trace.gpu for traces in by_rank for trace in traces)
     on_device, _ = judge_group(over_peers(parts.compute_ns), _typical(parts.compute_ns), DEVICE_THRESHOLD)
     in_any_kernel, _ = judge_group(over_peers(parts.work_ns), _typical(parts.work_ns), DEVICE_THRESHOLD)
@@ -106,9 +105,9 @@ def _hear(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool) ->
     steps = [Steps.join([trace.steps for trace in traces]) for traces in by_rank]
     least_busy_ns = (parts.work_ns + parts.wait_ns).sum(axis=1).min()
     is_blind = has_gpu and _typical(parts.compute_ns).sum() < _LEAST_COMPUTE * least_busy_ns
-    hearing = Hearing(rotating_ns=rotating_ns if is_by_step else None)
+    comparison = Comparison(rotating_ns=rotating_ns if is_by_step else None)
     for index, (device, host) in enumerate(zip(on_device, on_host, strict=True)):
-        member = by_rank[index][0].member
+        rank = by_rank[index][0].rank
         suspected = [host] if is_blind else [device, host]
         late = max((one for one in suspected if one.pattern), key=lambda one: one.excess_ns, default=None)
         if late is None:
@@ -121,15 +120,15 @@ def _hear(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool) ->
                 _ONLY_BEHIND: behind[index].pattern,
             }
             doubt = next((words for words, holds in doubts.items() if holds), None)
-            hearing.opinions.append(
-                not_slow(member, TRACES, overall[index]._replace(is_clear=is_clear), doubt)
+            comparison.assessments.append(
+                not_slow(rank, TRACES, overall[index]._replace(is_clear=is_clear), doubt)
             )
             continue
         load = more_load(steps, list(parts.step), index, late)
         if late is device:
             load = load or _uneven_load(parts, index, late)
             if not load and (doubt := _doubt_of_device(by_rank, parts, index)):
-                hearing.opinions.append(not_slow(member, TRACES, overall[index], doubt))
+                comparison.assessments.append(not_slow(rank, TRACES, overall[index], doubt))
                 continue
             what, reason = "its kernels outside collectives run longer than its peers' by AMOUNT", load
         else:
@@ -137,10 +136,10 @@ def _hear(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool) ->
             reason = load or _where(by_rank, index, late if is_by_step else None)
         cause = "load" if load else "device" if late is device else "host"
         numbers = steps[index].number[parts.step[index]] if is_by_step else None
-        hearing.opinions.append(
-            slow(member, TRACES, late, cause, numbers, what + (f": {reason}" if reason else ""))
+        comparison.assessments.append(
+            slow(rank, TRACES, late, cause, numbers, what + (f": {reason}" if reason else ""))
         )
-    return hearing
+    return comparison
 
 
 def _typical(by_rank: Column) -> Column:
@@ -157,7 +156,7 @@ def _uneven_load(parts: _Parts, index: int, late: Lateness) -> str | None:
 
 
 def _doubt_of_device(by_rank: list[tuple[Traced, ...]], parts: _Parts, index: int) -> str | None:
-    has_own_batches = len({traces[0].member.replica for traces in by_rank}) > 1
+    has_own_batches = len({traces[0].rank.replica for traces in by_rank}) > 1
     if has_own_batches and all((trace.steps.batch_size == UNKNOWN).all() for trace in by_rank[index]):
         return _UNKNOWN_LOAD
     total_ns = parts.compute_ns.sum(axis=1)

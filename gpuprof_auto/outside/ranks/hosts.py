@@ -7,6 +7,7 @@ behind, at no cost. And a slow one may hold its peers up only after a sync, when
 import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Traced
+from gpuprof_auto.outside.evidence.kernels import Collectives
 from gpuprof_auto.outside.evidence.kinds import waits_for_gpu
 from gpuprof_auto.outside.evidence.steps import mean_per_step
 from gpuprof_auto.outside.ranks.lateness import HOST_THRESHOLD, Lateness, judge, judge_group, over_peers
@@ -42,3 +43,28 @@ def _over_and_under_peers(by_rank: list[tuple[Traced, ...]], step: Column) -> tu
         more_ns += 0 if waits_for_gpu(name) else excess_ns.clip(min=0)
         less_ns -= excess_ns.clip(max=0)
     return more_ns, less_ns
+
+
+def bounds_of_lag(by_rank: list[Collectives], cuts: Column) -> tuple[Column, Column]:
+    """The least and the most that a late host can have cost, as ranks by the parts between `cuts`.
+
+    Hosts launch ahead of their GPUs. If they barely keep up, one that runs 1 ms behind makes its peers wait
+    1 ms in every collective, though the step is only 1 ms longer. The lag counts anew once they have synced.
+    """
+    places = cuts - cuts[:, :1]
+    if cuts.shape[1] < 2 or (places != places[0]).any():  # their collectives do not pair off
+        unbounded = np.full((len(cuts), max(cuts.shape[1] - 1, 0)), np.inf)
+        return -unbounded, unbounded
+    spans = [(found, slice(own[0] + 1, own[-1] + 1)) for found, own in zip(by_rank, cuts, strict=True)]
+    lag_ns = -over_peers(np.array([found.lead_ns[rows] for found, rows in spans], float))
+    counts_anew = np.any([found.follows_sync[rows] for found, rows in spans], axis=0)
+    part_starts = places[0, :-1]
+    counts_anew[part_starts] = True
+    starts = np.flatnonzero(counts_anew)
+
+    def total(extreme: np.ufunc) -> Column:
+        return np.add.reduceat(
+            extreme(extreme.reduceat(lag_ns, starts, axis=1), 0), np.searchsorted(starts, part_starts), axis=1
+        )
+
+    return total(np.minimum), total(np.maximum)

@@ -5,39 +5,39 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.steps import Steps, medians_by
+from gpuprof_auto.outside.ranks.assessments import TRACES, Comparison, not_slow, slow
 from gpuprof_auto.outside.ranks.lateness import DEVICE_THRESHOLD, Lateness, Others, judge
-from gpuprof_auto.outside.ranks.opinions import TRACES, Hearing, not_slow, slow
 from gpuprof_auto.outside.ranks.peers import partition
+from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.traces.columns import Column
 
 _NO_OVERLAP = "its batches differ too much in size from those of the other replicas"
 
 
 class Replica(NamedTuple):
-    members: list[Member]
+    ranks: list[JobRank]
     steps: Steps  # of the first
     time_ns: Column
 
 
-def compare_replicas(replicas: list[Replica], source: str) -> Hearing:
+def compare_replicas(replicas: list[Replica], source: str) -> Comparison:
     """Within each role. Where replicas share collectives, one's load does not explain its time."""
-    independent = (replica for replica in replicas if not replica.members[0].rank.shares_collectives)
-    roles = partition(independent, lambda replica: replica.members[0].rank.role)
-    return Hearing([o for alike in roles if len(alike) > 1 for o in _compare(alike, source).opinions])
+    independent = (replica for replica in replicas if not replica.ranks[0].shares_collectives)
+    roles = partition(independent, lambda replica: replica.ranks[0].role)
+    return Comparison([o for alike in roles if len(alike) > 1 for o in _compare(alike, source).assessments])
 
 
-def _compare(replicas: list[Replica], source: str) -> Hearing:
+def _compare(replicas: list[Replica], source: str) -> Comparison:
     loads = [replica.steps.load for replica in replicas]
     overall = _judge_at_matched_load(loads, [replica.time_ns for replica in replicas])
     on_device = _judge_at_matched_load(loads, [replica.steps.device_ns.clip(min=0) for replica in replicas])
     in_tail = _judge_at_matched_load(loads, [replica.steps.tail_ns for replica in replicas])
-    hearing = Hearing()
+    comparison = Comparison()
     for replica, (late, rows), (device, _), (tail, _) in zip(
         replicas, overall, on_device, in_tail, strict=True
     ):
-        first, steps = replica.members[0], replica.steps
+        first, steps = replica.ranks[0], replica.steps
         # Until the last launch, a log's time on the GPU may be spent waiting for a slow host.
         is_device_time_its_own = source == TRACES or (tail.pattern and 2 * tail.excess_ns > device.excess_ns)
         if (
@@ -46,17 +46,19 @@ def _compare(replicas: list[Replica], source: str) -> Hearing:
             and (not late.pattern or 2 * device.excess_ns > late.excess_ns)
         ):
             what = "its GPU takes longer than the other replicas' at the same load by AMOUNT"
-            opinion = slow(first, source, device, "device", steps.number[rows], what)
+            assessment = slow(first, source, device, "device", steps.number[rows], what)
         elif late.pattern:
             what = "it is slower than the other replicas at the same load by AMOUNT"
             cause = None if device.pattern and not is_device_time_its_own else "host"
-            opinion = slow(first, source, late, cause, steps.number[rows], what)
+            assessment = slow(first, source, late, cause, steps.number[rows], what)
         else:
-            opinion = not_slow(first, source, late, None if len(rows) else _NO_OVERLAP)
-        if opinion.is_slow and len(replica.members) > 1:
-            opinion = replace(opinion, evidence=f"as one of {len(replica.members)} ranks, {opinion.evidence}")
-        hearing.opinions += [replace(opinion, member=member) for member in replica.members]
-    return hearing
+            assessment = not_slow(first, source, late, None if len(rows) else _NO_OVERLAP)
+        if assessment.is_slow and len(replica.ranks) > 1:
+            assessment = replace(
+                assessment, evidence=f"as one of {len(replica.ranks)} ranks, {assessment.evidence}"
+            )
+        comparison.assessments += [replace(assessment, rank=rank) for rank in replica.ranks]
+    return comparison
 
 
 def _judge_at_matched_load(loads: list[Column], times_ns: list[Column]) -> list[tuple[Lateness, Column]]:

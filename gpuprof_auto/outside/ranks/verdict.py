@@ -1,12 +1,12 @@
-"""One answer from all the opinions."""
+"""One answer from all the assessments."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuprof_auto.outside.evidence.members import Member, absent_ranks
-from gpuprof_auto.outside.ranks.opinions import LOGS, PREFLIGHT, TRACES, Hearing, Opinion
+from gpuprof_auto.outside.ranks.assessments import LOGS, PREFLIGHT, TRACES, Assessment, Comparison
+from gpuprof_auto.outside.runs.job_ranks import JobRank, absent_ranks
 from gpuprof_auto.outside.tables import Cell, Table
 from gpuprof_auto.outside.words import as_ranges, counted, in_ms
 
@@ -71,18 +71,18 @@ class Verdict:
         return Table("Ranks, the most suspect first", headers, rows if len(rows) > 1 else [])
 
 
-def reach_verdict(members: list[Member], hearings: list[Hearing], unread: Sequence[Path] = ()) -> Verdict:
+def verdict_of(ranks: list[JobRank], comparisons: list[Comparison], unread: Sequence[Path] = ()) -> Verdict:
     about = defaultdict(list)
-    for opinion in (opinion for hearing in hearings for opinion in hearing.opinions):
-        about[opinion.member].append(opinion)
-    final = [_weigh(about[member] or [Opinion(member, "", doubt=_NO_PEER)]) for member in members]
-    final.sort(key=lambda opinion: (not opinion.is_slow, -opinion.share))
+    for assessment in (assessment for comparison in comparisons for assessment in comparison.assessments):
+        about[assessment.rank].append(assessment)
+    final = [_most_telling(about[rank] or [Assessment(rank, "", doubt=_NO_PEER)]) for rank in ranks]
+    final.sort(key=lambda assessment: (not assessment.is_slow, -assessment.share))
     slow, doubtful = [o for o in final if o.is_slow], [o for o in final if o.doubt]
-    rotating_ns = max((hearing.rotating_ns or 0 for hearing in hearings), default=0)
+    rotating_ns = max((comparison.rotating_ns or 0 for comparison in comparisons), default=0)
     next_step: str | None = None
     if slow:
         verdict, next_step = SLOW_RANK, _RARELY if slow[0].pattern == "rare" else _NEXT_STEPS[slow[0].cause]
-        sentences = [_accuse(opinion) for opinion in slow[:_MOST_NAMED]]
+        sentences = [_describe_slow(assessment) for assessment in slow[:_MOST_NAMED]]
         if len(slow) > _MOST_NAMED:
             sentences.append(f"{len(slow) - _MOST_NAMED} more ranks are slow.")
     elif len(final) < 2:
@@ -91,25 +91,25 @@ def reach_verdict(members: list[Member], hearings: list[Hearing], unread: Sequen
             [f"Not enough evidence: found {counted(len(final), 'rank')}."],
         )
         next_step = "Give the run or the traces of every rank, or of several replicas."
-    elif not all(member.is_named for member in members):
+    elif not all(rank.is_named for rank in ranks):
         verdict, sentences = NOT_ENOUGH_EVIDENCE, _doubts(final, [_UNNAMED])
         next_step = "Put each trace's rank in its name or folder, as in rank3.pt.trace.json or rank3/."
-    elif reasons := _reasons(doubtful, absent_ranks(members), unread):
+    elif reasons := _reasons(doubtful, absent_ranks(ranks), unread):
         verdict, sentences = NOT_ENOUGH_EVIDENCE, _doubts(final, reasons)
-        has_peers = any(opinion.doubt != _NO_PEER for opinion in doubtful)
+        has_peers = any(assessment.doubt != _NO_PEER for assessment in doubtful)
         next_step = (
             _CAPTURE
             if has_peers or not doubtful
             else f"Run gpuprof preflight, or {_CAPTURE[0].lower()}{_CAPTURE[1:]}"
         )
     else:
-        basis = " and ".join(sorted({opinion.source for opinion in final}))
+        basis = " and ".join(sorted({assessment.source for assessment in final}))
         verdict, sentences = (
             HEALTHY,
             [f"No slow rank: by their {basis}, none of the {len(final)} lags its peers."],
         )
-    brief = [opinion for opinion in final if opinion.evidence and not opinion.is_slow]
-    sentences += [f"R{o.member.name[1:]} was late at times: {o.evidence}." for o in brief[:_MOST_NAMED]]
+    brief = [assessment for assessment in final if assessment.evidence and not assessment.is_slow]
+    sentences += [f"R{o.rank.name[1:]} was late at times: {o.evidence}." for o in brief[:_MOST_NAMED]]
     if rotating_ns and not slow:
         sentences.append(
             f"The late rank rotates, at a cost of {in_ms(rotating_ns)} a step, so draining one cannot help:"
@@ -120,19 +120,19 @@ def reach_verdict(members: list[Member], hearings: list[Hearing], unread: Sequen
     )
 
 
-def _weigh(opinions: list[Opinion]) -> Opinion:
+def _most_telling(assessments: list[Assessment]) -> Assessment:
     """A profiler slows the host, and the start-up benchmark is brief: both yield to undisturbed steps."""
-    cleared_by = {opinion.source for opinion in opinions if opinion.clears}
+    cleared_by = {assessment.source for assessment in assessments if assessment.is_healthy}
 
-    def is_overruled(opinion: Opinion) -> bool:
-        is_profilers_doing = opinion.source == TRACES and opinion.cause == "host" and LOGS in cleared_by
-        return is_profilers_doing or (opinion.source == PREFLIGHT and bool(cleared_by))
+    def is_overruled(assessment: Assessment) -> bool:
+        is_profilers_doing = assessment.source == TRACES and assessment.cause == "host" and LOGS in cleared_by
+        return is_profilers_doing or (assessment.source == PREFLIGHT and bool(cleared_by))
 
     return max(
-        (opinion for opinion in opinions if not is_overruled(opinion)),
+        (assessment for assessment in assessments if not is_overruled(assessment)),
         key=lambda o: (
             o.is_slow,
-            o.clears,
+            o.is_healthy,
             o.cause is not None,
             o.cost_ns is not None,
             o.source == LOGS,
@@ -141,39 +141,42 @@ def _weigh(opinions: list[Opinion]) -> Opinion:
     )
 
 
-def _accuse(opinion: Opinion) -> str:
-    member = opinion.member
-    where, cause = f" on {member.host}" if member.host else "", f" ({opinion.cause})" if opinion.cause else ""
-    return f"R{member.name[1:]}{where} is slow{cause}: {opinion.evidence}."
+def _describe_slow(assessment: Assessment) -> str:
+    rank = assessment.rank
+    where, cause = (
+        f" on {rank.host}" if rank.host else "",
+        f" ({assessment.cause})" if assessment.cause else "",
+    )
+    return f"R{rank.name[1:]}{where} is slow{cause}: {assessment.evidence}."
 
 
-def _reasons(doubtful: list[Opinion], absent: list[int], unread: Sequence[Path]) -> list[str]:
-    reasons = [*dict.fromkeys(opinion.doubt for opinion in doubtful if opinion.doubt)]
+def _reasons(doubtful: list[Assessment], absent: list[int], unread: Sequence[Path]) -> list[str]:
+    reasons = [*dict.fromkeys(assessment.doubt for assessment in doubtful if assessment.doubt)]
     if absent:
         reasons.append(f"there is nothing of rank {as_ranges(absent)}")
     return reasons + [f"{file.name} could not be read" for file in unread[:_MOST_NAMED]]
 
 
-def _doubts(final: list[Opinion], reasons: list[str]) -> list[str]:
+def _doubts(final: list[Assessment], reasons: list[str]) -> list[str]:
     first = final[0]
-    suspect = f"The first suspect is {first.member.name}, which lags its peers by {first.share:.0%}."
+    suspect = f"The first suspect is {first.rank.name}, which lags its peers by {first.share:.0%}."
     return [f"Not enough evidence: {'; '.join(reasons)}.", *([suspect] if first.share > 0.05 else [])]
 
 
-def _entry(opinion: Opinion) -> RankVerdict:
-    member = opinion.member
-    cost_ns = opinion.cost_ns if opinion.is_slow else 0
+def _entry(assessment: Assessment) -> RankVerdict:
+    rank = assessment.rank
+    cost_ns = assessment.cost_ns if assessment.is_slow else 0
     return RankVerdict(
-        rank=member.rank.number,
-        label=member.rank.label if member.is_named else "unnamed",
-        host=member.host,
-        path=str(member.place),
-        slow=opinion.is_slow,
-        cause=opinion.cause,
+        rank=rank.number,
+        label=rank.label if rank.is_named else "unnamed",
+        host=rank.host,
+        path=str(rank.place),
+        slow=assessment.is_slow,
+        cause=assessment.cause,
         cost_ms_per_step=None if cost_ns is None else round(cost_ns / 1e6, 4),
-        excess_share=round(opinion.share, 4),
-        pattern=opinion.pattern,
-        since_step=opinion.since_step,
-        evidence=opinion.evidence or opinion.doubt or f"in step with its peers [{opinion.source}]",
-        pid=member.pid,
+        excess_share=round(assessment.share, 4),
+        pattern=assessment.pattern,
+        since_step=assessment.since_step,
+        evidence=assessment.evidence or assessment.doubt or f"in step with its peers [{assessment.source}]",
+        pid=rank.pid,
     )

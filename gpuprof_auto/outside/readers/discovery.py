@@ -9,7 +9,7 @@ from pathlib import Path
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.readers.archives import file_on_disk, files_in_zip, is_zip
 from gpuprof_auto.outside.readers.formats import is_merged, looks_like_trace
-from gpuprof_auto.outside.traces.origin import Origin
+from gpuprof_auto.outside.traces.identity import TraceIdentity
 from gpuprof_auto.rundir.layout import GRAPH_CAPTURE_FOLDERS, RunDirectory
 from gpuprof_auto.rundir.names import TRACE_SUFFIX
 
@@ -87,7 +87,7 @@ def _traces_among(by_folder: Mapping[Path, list[Path]]) -> list[Path]:
     found: dict[Path, list[Path]] = {}
     for folder in sorted(by_folder):
         above = [file for parent in folder.parents for file in found.get(parent, ())]
-        if not all(Origin.from_name(file).is_front_end for file in above):
+        if not all(TraceIdentity.from_name(file).is_front_end for file in above):
             ranks = _ranks_named_by(by_folder[folder])
             if not ranks or ranks & _ranks_named_by(above) or RunDirectory(folder).exists():
                 continue
@@ -114,7 +114,7 @@ def _traces_of(files: list[Path]) -> Iterator[Path]:
 
 
 def _ranks_named_by(files: list[Path]) -> set[str]:
-    return {origin.label for origin in map(Origin.from_name, files) if origin.is_rank}
+    return {identity.label for identity in map(TraceIdentity.from_name, files) if identity.is_rank}
 
 
 def _without_suffixes(file: Path) -> str:

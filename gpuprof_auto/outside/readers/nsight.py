@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuprof_auto.outside.readers.builder import TraceBuilder
 from gpuprof_auto.outside.readers.database import Database, StringTable
-from gpuprof_auto.outside.readers.draft import Draft
 from gpuprof_auto.outside.traces import model
 from gpuprof_auto.outside.traces.args import CORRELATION
 from gpuprof_auto.outside.traces.columns import Codes, Column, map_rows
@@ -46,7 +46,7 @@ def read_nsight(database: Database) -> Trace:
 class _Reader:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._draft = Draft(database.repairs)
+        self._builder = TraceBuilder(database.repairs)
         self._strings = StringTable(database, "StringIds", "value")
         self._process_names = {
             _pid(id_ or 0): name for id_, name in database.all_rows("PROCESSES", "globalPid", "name")
@@ -66,7 +66,7 @@ class _Reader:
         started = self._database.all_rows("TARGET_INFO_SESSION_START_TIME", "cast(utcEpochNs as integer)")
         gpus = self._database.all_rows("TARGET_INFO_GPU", "id", "cast(name as text)")
         header = {"deviceProperties": [{"id": id_, "name": name} for id_, name in gpus]} if gpus else {}
-        trace = self._draft.finish((started[0][0] or 0) if started else 0, header)
+        trace = self._builder.finish((started[0][0] or 0) if started else 0, header)
         if (unfinished := trace.events.duration_ns == _NEVER_ENDED).any():
             last_ns = max(trace.time_range_ns()[1], trace.events.start_ns.max())
             trace.events.duration_ns[unfinished] = last_ns - trace.events.start_ns[unfinished]
@@ -77,7 +77,7 @@ class _Reader:
         def describe(name_code: int, event_class: int) -> Any:
             name = re.sub(r"_v\d{4,}$", "", self._strings.texts[name_code])
             category = model.DRIVER if event_class == _DRIVER_CALL else model.RUNTIME
-            return self._draft.describe(category, name, {CORRELATION: 0})
+            return self._builder.describe(category, name, {CORRELATION: 0})
 
         table = f"{_CUPTI}RUNTIME"
         columns = ("start", "end - start", "globalTid", "correlationId", "nameId")
@@ -85,7 +85,7 @@ class _Reader:
         for start, duration, thread, correlation, name_id, event_class in batches:
             kind, name, args = map_rows(describe, self._strings.codes(name_id), event_class)
             track, link = map_rows(self._host_track, thread), self._links(thread, correlation)
-            self._draft.events.add(Events(kind, track, name, start, duration, link, args))
+            self._builder.events.add(Events(kind, track, name, start, duration, link, args))
 
     def _add_nvtx(self) -> None:
         table = "NVTX_EVENTS"
@@ -114,12 +114,12 @@ class _Reader:
                 }
                 name = text or self._strings.texts[code]
                 described.append(
-                    self._draft.describe(model.ANNOTATION, name, args, event_type in _NVTX_MARKS)
+                    self._builder.describe(model.ANNOTATION, name, args, event_type in _NVTX_MARKS)
                 )
             kind, name_codes, args_codes = np.array(described).T
-            duration[self._draft.kinds.where(lambda kind: kind.phase == model.INSTANT)[kind]] = 0
+            duration[self._builder.kinds.where(lambda kind: kind.phase == model.INSTANT)[kind]] = 0
             track = map_rows(self._host_track, thread)
-            self._draft.events.add(
+            self._builder.events.add(
                 Events.of(
                     start, duration_ns=duration, kind=kind, track=track, name=name_codes, args=args_codes
                 )
@@ -129,10 +129,10 @@ class _Reader:
         def describe(process: int, device: int, stream: int, *values: int) -> Any:
             # Two processes on one GPU number their streams alike.
             gpu = f"GPU {device} of process {_pid(process)}"
-            track = self._draft.device_track(gpu, stream, f"stream {stream}")
+            track = self._builder.device_track(gpu, stream, f"stream {stream}")
             category, name, args = describe_work(*values)
             args = {"device": device, "stream": stream, **args, CORRELATION: 0}
-            return track, *self._draft.describe(category, name, args)
+            return track, *self._builder.describe(category, name, args)
 
         table = _CUPTI + table
         columns = ("correlationId", "globalPid", "deviceId", "streamId", *details)
@@ -141,7 +141,7 @@ class _Reader:
             table, "start", "end - start", *present
         ):
             track, kind, name, args = map_rows(describe, *rest)
-            self._draft.events.add(
+            self._builder.events.add(
                 Events(kind, track, name, start, duration, self._links(rest[0], correlation), args)
             )
 
@@ -153,7 +153,7 @@ class _Reader:
         pid, tid = _pid(global_tid), global_tid & 0xFFFFFF
         process = f"{self._process_names.get(pid) or 'process'} {pid}"
         name = self._strings.text(self._thread_names[global_tid]) if global_tid in self._thread_names else ""
-        return self._draft.host_track(
+        return self._builder.host_track(
             pid, tid, process, f"thread {tid} ({name})" if name else f"thread {tid}"
         )
 

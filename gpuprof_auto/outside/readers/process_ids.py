@@ -3,8 +3,8 @@
 import numpy as np
 
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Codes, Column, groups, rows_where
+from gpuprof_auto.outside.traces.identity import label_of_process
 from gpuprof_auto.outside.traces.model import DRIVER, GPU_WORK, NO_LINK, RUNTIME, Trace
-from gpuprof_auto.outside.traces.origin import label_of_process
 from gpuprof_auto.outside.traces.tracks import Id
 
 _LEAST_AGREEING = 0.9

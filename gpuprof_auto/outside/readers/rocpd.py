@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.readers.builder import TraceBuilder
 from gpuprof_auto.outside.readers.database import Database
-from gpuprof_auto.outside.readers.draft import Draft
 from gpuprof_auto.outside.traces import model
 from gpuprof_auto.outside.traces.args import CORRELATION
 from gpuprof_auto.outside.traces.columns import Codes
@@ -31,12 +31,12 @@ def _from_json(column: str, key: str) -> str:
 
 class _Reader:
     def __init__(self, database: Database) -> None:
-        self._database, self._draft = database, Draft(database.repairs)
+        self._database, self._builder = database, TraceBuilder(database.repairs)
         self._processes = Codes[tuple[str, int]]()
         self._pids: dict[tuple[str, int], int] = {}
 
     def read(self) -> Trace:
-        draft = self._draft
+        builder = self._builder
         regions = "regions_and_samples" if "regions_and_samples" in self._database.names else "regions"
         message = _from_json("extdata", "message")
         text = f"cast(ifnull(case when {_IS_MARKER} then {message} end, name) as text)"
@@ -48,7 +48,7 @@ class _Reader:
         ends = [f"{end}_agent_{what}" for end in ("src", "dst") for what in ("type", "type_index")]
         for rows in self._rows("memory_copies", "stream_id", "queue_id", "size", *ends):
             self._add(rows, self._copy)
-        return draft.finish(header=self._header())
+        return builder.finish(header=self._header())
 
     def _rows(self, view: str, *columns: str) -> Iterator[list[tuple[Any, ...]]]:
         return self._database.view_rows(view, *_TIMES, *_OWNER, *columns)
@@ -63,9 +63,9 @@ class _Reader:
             base, track, kind, name, args = described[key]
             columns.append((kind, track, name, start, duration, base + stack_id if stack_id else -1, args))
         events = Events(*np.array(columns, np.int64).T)
-        is_marker = self._draft.kinds.where(lambda kind: kind.category == model.ANNOTATION)[events.kind]
+        is_marker = self._builder.kinds.where(lambda kind: kind.category == model.ANNOTATION)[events.kind]
         events.link[is_marker] = model.NO_LINK
-        self._draft.events.add(events)
+        self._builder.events.add(events)
 
     def _pid(self, guid: str, pid: int) -> int:
         """Databases that were merged may come from containers with the same pids."""
@@ -74,12 +74,12 @@ class _Reader:
         return self._pids[guid, pid]
 
     def _region(self, pid: int, is_instant: bool, tid: int, domain: Any, is_marker: int, name: Any) -> Any:
-        draft = self._draft
-        track, name = draft.host_track(pid, tid, f"process {pid}", f"thread {tid}"), name or "(unnamed)"
+        builder = self._builder
+        track, name = builder.host_track(pid, tid, f"process {pid}", f"thread {tid}"), name or "(unnamed)"
         if is_marker:
-            return track, *draft.describe(model.ANNOTATION, name, {}, is_instant)
+            return track, *builder.describe(model.ANNOTATION, name, {}, is_instant)
         category = model.RUNTIME if str(domain).startswith("HIP") else model.DRIVER
-        return track, *draft.describe(category, name, {CORRELATION: 0})
+        return track, *builder.describe(category, name, {CORRELATION: 0})
 
     def _kernel(self, pid: int, _: bool, gpu: Any, stream: Any, queue: Any, name: Any, *sizes: int) -> Any:
         name, block = str(name or "(unnamed)").removesuffix(".kd"), sizes[3:]
@@ -102,9 +102,9 @@ class _Reader:
         tid, label = (
             (int(stream), f"stream {stream}") if stream else (1000 + int(queue or 0), f"queue {queue}")
         )
-        track = self._draft.device_track(f"GPU {gpu} of process {pid}", tid, label)
+        track = self._builder.device_track(f"GPU {gpu} of process {pid}", tid, label)
         args = {"device": gpu, "stream": stream, **args, CORRELATION: 0}
-        return track, *self._draft.describe(category, name, args)
+        return track, *self._builder.describe(category, name, args)
 
     def _header(self) -> dict[str, Any]:
         def distinct(view: str, *columns: str) -> list[tuple[Any, ...]]:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from gpuprof_auto.errors import InputError
+from gpuprof_auto.outside.readers.builder import TraceBuilder
 from gpuprof_auto.outside.readers.database import Database, StringTable
-from gpuprof_auto.outside.readers.draft import Draft
 from gpuprof_auto.outside.traces import model
 from gpuprof_auto.outside.traces.args import CORRELATION
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Codes, Column, look_up, map_rows
@@ -34,7 +34,7 @@ class _Reader:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._draft = Draft(database.repairs)
+        self._builder = TraceBuilder(database.repairs)
         listed = database.all_rows("rocpd_metadata", "tag", "cast(value as integer)")
         self._metadata: dict[str, int] = {tag: value or 0 for tag, value in listed}
         if (schema := self._metadata.get("schema_version", 1)) > _NEWEST_SCHEMA:
@@ -52,10 +52,10 @@ class _Reader:
         call_row = partial(look_up, call_ids if rows is None else call_ids[rows], values=rows)
         self._add_ops(call_row, self._read_details(call_row, len(call_ids)))
         self._add_monitors()
-        return self._draft.finish()
+        return self._builder.finish()
 
     def _add_calls(self, table: str, category: str) -> Column:
-        draft, ids = self._draft, bytearray()
+        builder, ids = self._builder, bytearray()
         graphs = dict(
             self._database.all_rows("rocpd_graphLaunchapi", "api_ptr_id", "cast(graphExec as text)")
         )
@@ -63,21 +63,21 @@ class _Reader:
         graph_codes = np.array([graph_names[graphs[id_] or ""] for id_ in graph_ids.tolist()], np.int64)
 
         def track(pid: int, tid: int) -> int:
-            code = draft.host_track(pid, tid, self._on_node("process", pid, "pid_stride"), f"thread {tid}")
-            return draft.tracks.beside(code, "HSA") if category == model.DRIVER else code
+            code = builder.host_track(pid, tid, self._on_node("process", pid, "pid_stride"), f"thread {tid}")
+            return builder.tracks.beside(code, "HSA") if category == model.DRIVER else code
 
         def describe(
             name_code: int, label_code: int, is_instant: bool, graph_code: int, domain: int = 0
         ) -> Any:
             name, label = self._strings.texts[name_code], self._labels.texts[label_code]
             if name == _MARKER:
-                return draft.describe(model.ANNOTATION, label or name, {}, is_instant)
+                return builder.describe(model.ANNOTATION, label or name, {}, is_instant)
             args: dict[str, Any] = {"desc": label} if label else {}
             if self._strings.texts[domain] in _MARKER_DOMAINS:
-                return draft.describe(model.ANNOTATION, name, args, is_instant)
+                return builder.describe(model.ANNOTATION, name, args, is_instant)
             if graph := graph_names.all[graph_code] or (replays_graph(name) and _first(_GRAPH, label)):
                 args["graph"] = graph
-            return draft.describe(category, name or "(unnamed)", args | {CORRELATION: 0})
+            return builder.describe(category, name or "(unnamed)", args | {CORRELATION: 0})
 
         columns = ["id", "pid", "tid", "start", "end - start", "apiName_id", "args_id"]
         columns += filter(None, [self._database.column_or(table, "domain_id", "")])
@@ -92,12 +92,12 @@ class _Reader:
                 look_up(graph_ids, id_, graph_codes, default=0),
                 *map(self._strings.codes, domain_id),
             )
-            lost = np.isin(name, [draft.names.get(name, NOT_FOUND) for name in (_MARKER, "(unnamed)")])
-            draft.repairs["calls and markers whose name the tracer had not yet written: {}"] += int(
+            lost = np.isin(name, [builder.names.get(name, NOT_FOUND) for name in (_MARKER, "(unnamed)")])
+            builder.repairs["calls and markers whose name the tracer had not yet written: {}"] += int(
                 lost.sum()
             )
-            link = len(draft.events) + 1 + np.arange(len(id_))
-            draft.events.add(Events(kind, map_rows(track, pid, tid), name, start, duration, link, args))
+            link = len(builder.events) + 1 + np.arange(len(id_))
+            builder.events.add(Events(kind, map_rows(track, pid, tid), name, start, duration, link, args))
             ids += id_.data
         return np.frombuffer(ids, np.int64)
 
@@ -116,17 +116,17 @@ class _Reader:
         return details
 
     def _add_ops(self, call_row: Callable[[Column], Column], details: Column) -> None:
-        draft = self._draft
+        builder = self._builder
         linked_ops, linked_calls = self._read_links(call_row)
 
         def describe(
             gpu: int, queue: int, type_code: int, name_code: int, sizes: int, is_linked: bool
         ) -> Any:
             op_type, name = self._strings.texts[type_code], self._strings.texts[name_code]
-            track = draft.device_track(self._on_node("GPU", gpu, "gpu_stride"), queue, f"queue {queue}")
+            track = builder.device_track(self._on_node("GPU", gpu, "gpu_stride"), queue, f"queue {queue}")
             args = {"device": gpu, "stream": queue, "kind": op_type, **dict(self._details.all[sizes])}
             args |= {CORRELATION: 0} if is_linked else {}
-            return track, *draft.describe(_op_category(op_type), name or op_type or "(unnamed)", args)
+            return track, *builder.describe(_op_category(op_type), name or op_type or "(unnamed)", args)
 
         columns = ("id", "gpuId", "queueId", "start", "end - start", "opType_id", "description_id")
         for id_, gpu, queue, start, duration, type_id, name_id in self._database.integers(
@@ -136,7 +136,7 @@ class _Reader:
             texts = self._strings.codes(type_id), self._strings.codes(name_id)
             track, kind, name, args = map_rows(describe, gpu, queue, *texts, details[call], call != NOT_FOUND)
             link = np.where(call == NOT_FOUND, model.NO_LINK, call + 1)
-            draft.events.add(Events(kind, track, name, start, duration, link, args))
+            builder.events.add(Events(kind, track, name, start, duration, link, args))
 
     def _read_links(self, call_row: Callable[[Column], Column]) -> tuple[Column, Column]:
         """Op ids in order, and the row of each one's call."""
@@ -149,7 +149,7 @@ class _Reader:
 
     def _add_monitors(self) -> None:
         """They number the GPUs in another way than the ops do, so they get tracks of their own."""
-        draft = self._draft
+        builder = self._builder
         samples: list[tuple[int, ...]] = []
         latest: dict[tuple[int, str], tuple[int, ...]] = {}
         times = ("ifnull(cast(start as integer), 0)", "ifnull(cast(end as integer), 0)")
@@ -162,20 +162,20 @@ class _Reader:
         )
         for device_type, device, name, start, end, text in self._database.all_rows("rocpd_monitor", *columns):
             if (value := _as_number(text)) is None or not name:
-                draft.repairs["monitor samples that are not numbers left out: {}"] += 1
+                builder.repairs["monitor samples that are not numbers left out: {}"] += 1
                 continue
-            track = draft.device_track(
+            track = builder.device_track(
                 self._on_node(f"Monitor of {device_type}", device, "gpu_stride"), 0, None
             )
-            sample = (start, max(end - start, 0), track, draft.names[name], draft.args({name: value}))
+            sample = (start, max(end - start, 0), track, builder.names[name], builder.args({name: value}))
             samples.append(sample)
             latest[track, name] = max(latest.get((track, name), sample), sample)
         # A viewer draws a counter only as far as its last value.
         samples += [(start + duration, 0, *rest) for start, duration, *rest in latest.values() if duration]
         if samples:
             start, duration, track, name, args = np.array(sorted(samples), np.int64).T
-            kind = draft.kinds[Kind(model.COUNTER, "monitor")]
-            draft.events.add(
+            kind = builder.kinds[Kind(model.COUNTER, "monitor")]
+            builder.events.add(
                 Events.of(start, duration_ns=duration, kind=kind, track=track, name=name, args=args)
             )
 

@@ -6,19 +6,17 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Activity, Logged, Traced
-from gpuprof_auto.outside.evidence.members import Leaders, Member
 from gpuprof_auto.outside.evidence.sources import TraceFile
 from gpuprof_auto.outside.evidence.steps import Steps
-from gpuprof_auto.outside.finish.manifest import Phase
 from gpuprof_auto.outside.hangs.history import hangs_of
 from gpuprof_auto.outside.hangs.record import Hang
-from gpuprof_auto.outside.health.answer import Gpus, Health, find_troubles
+from gpuprof_auto.outside.health.answer import Gpus, Health, find_faults
 from gpuprof_auto.outside.history.answer import History
 from gpuprof_auto.outside.history.changes import Change, find_change
-from gpuprof_auto.outside.history.coverage import Coverage, Covered
+from gpuprof_auto.outside.history.coverage import AnswerPeriod, Coverage
 from gpuprof_auto.outside.history.summary import Summary
 from gpuprof_auto.outside.history.text import change_finding, history_findings
-from gpuprof_auto.outside.ranks.jury import Jury
+from gpuprof_auto.outside.ranks.compare import RankEvidence
 from gpuprof_auto.outside.ranks.verdict import Verdict
 from gpuprof_auto.outside.report.costs import CaptureCost, FrontEndPauses, cost_of_capture, front_end_pauses
 from gpuprof_auto.outside.report.finding import Finding
@@ -31,6 +29,8 @@ from gpuprof_auto.outside.report.stalls import Stall, StallGroup, group_stalls, 
 from gpuprof_auto.outside.report.work import Work, describe_work
 from gpuprof_auto.outside.requests.answer import Requests, describe_requests
 from gpuprof_auto.outside.requests.served import Served
+from gpuprof_auto.outside.runs.job_ranks import JobRank, Leaders
+from gpuprof_auto.outside.runs.manifest import Phase
 from gpuprof_auto.outside.stalls.blame import StallFinder
 from gpuprof_auto.outside.startup import Startup, read_startup
 from gpuprof_auto.outside.words import name_of_records
@@ -58,7 +58,7 @@ class Report:
     notes: list[str]
     startup: Startup | None = None
     gpus: dict[str, Health] = field(default_factory=dict)
-    period: Covered | None = None
+    period: AnswerPeriod | None = None
     history: History | None = None
     lasting_change: Change | None = None
     schema: int = 1
@@ -95,10 +95,10 @@ def build_report(coverage: Coverage, given: Given | None = None) -> tuple[Report
 class _Builder:
     def __init__(self, coverage: Coverage) -> None:
         self._coverage, sources = coverage, coverage.sources
-        self._sources, self._jury, self._series = sources, Jury(sources), Series()
+        self._sources, self._rank_evidence, self._series = sources, RankEvidence(sources), Series()
         self._finder = StallFinder()
-        self._step_counts: Counter[Member] = Counter()
-        self._logged: set[Member] = set()
+        self._step_counts: Counter[JobRank] = Counter()
+        self._logged: set[JobRank] = set()
         self._leaders = Leaders()
         self._captures = [
             (run.directory.path, capture)
@@ -115,30 +115,28 @@ class _Builder:
             self._add_log(logged)
         logs = [leader for leader in leaders if isinstance(leader, Logged)]
         files = list(sources.traces())
-        traces = sorted((t for _, processes in files for t in processes), key=lambda t: t.member.order)
+        traces = sorted((t for _, processes in files for t in processes), key=lambda t: t.rank.order)
         for traced in traces:
             self._add_trace(traced)
         stages, work = describe_stages(leaders), describe_work(traces)
-        limits = (limiter := Limits(given, sources.models, sources.members)).of_stages(leaders, traces)
+        limits = (limiter := Limits(given, sources.models, sources.ranks)).of_stages(leaders, traces)
         blamed = self._finder.blamed
         served = self._series.served = Served(sources, logs, self._finder)
         requests = describe_requests(served, sources, _MOST_REQUESTS) if len(served) else None
         period, history, gpus = self._coverage.period, self._coverage.history, Gpus(sources)
         hangs = [hang for hang in hangs_of(sources) if hang.overlaps(period)]
         health = history.gpus if history and history.gpus else gpus.health(period)
-        troubles = list(find_troubles(health, sources.members))
+        faults = list(find_faults(health, sources.ranks))
         stalled, conditions = as_felt(blamed, self._step_counts)
         groups = [replace(group, longest=with_gpu(group.longest, gpus)) for group in group_stalls(stalled)]
         front_end = list(front_end_pauses(sources, logs))
         verdict = (
-            self._jury.verdict(troubles)
-            if len(sources.members) > 1 and (leaders or traces or not history)
+            self._rank_evidence.verdict(faults)
+            if len(sources.ranks) > 1 and (leaders or traces or not history)
             else None
         )
         steps = Steps.join([leader.steps for leader in leaders]) if leaders else None
-        shared = [
-            numbers for member, numbers in self._finder.prefills.items() if member.rank.shares_collectives
-        ]
+        shared = [numbers for rank, numbers in self._finder.prefills.items() if rank.shares_collectives]
         shared_prefills = np.concatenate([[], *shared])
         report = Report(
             findings=find(
@@ -154,7 +152,7 @@ class _Builder:
                 limits,
                 requests.tails if requests else [],
                 hangs,
-                troubles,
+                faults,
             ),
             stages=stages,
             requests=requests,
@@ -176,33 +174,33 @@ class _Builder:
         return report, self._series
 
     def _add_log(self, logged: Logged) -> None:
-        member = logged.member
-        self._logged.add(member)
-        self._jury.add_log(logged)
+        rank = logged.rank
+        self._logged.add(rank)
+        self._rank_evidence.add_log(logged)
         self._add_steps(logged, logged)
         for index, (place, capture) in enumerate(self._captures):
-            if (place, capture.rank) == (member.place, member.rank.number):
+            if (place, capture.rank) == (rank.place, rank.number):
                 self._costs[index] = cost_of_capture(capture, logged.steps)
 
     def _add_trace(self, traced: Traced) -> None:
-        self._jury.add_traces([traced])
-        if traced.has_steps and traced.member not in self._logged:
+        self._rank_evidence.add_traces([traced])
+        if traced.has_steps and traced.rank not in self._logged:
             self._add_steps(traced, Logged.without_pauses(traced))
 
     def _add_steps(self, activity: Activity, logged: Logged) -> None:
-        member, steps = logged.member, logged.steps
+        rank, steps = logged.rank, logged.steps
         # Steps without their kernels look short, and would make the others look like stalls.
         self._finder.add(
             logged, not isinstance(activity, Traced) or activity.lacks_kernels.mean() <= _MOST_LACKING
         )
-        self._step_counts[member] += len(steps)
+        self._step_counts[rank] += len(steps)
         self._series.heat.add(activity)
-        if self._leaders.includes(activity.member):
+        if self._leaders.includes(activity.rank):
             self._series.leaders.append(activity)
 
     def _notes(self, logs: list[Logged]) -> list[str]:
         return [
-            f"the step log of {log.member.name} came round: {_what_is_left(log)}; --step-log-size keeps more"
+            f"the step log of {log.rank.name} came round: {_what_is_left(log)}; --step-log-size keeps more"
             for log in logs
             if log.overwritten and not self._coverage.history
         ]

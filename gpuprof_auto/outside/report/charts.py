@@ -64,7 +64,7 @@ def draw_charts(report: Report, series: Series) -> Iterator[Chart]:
         yield _over_time(report, series.leaders, steps)
         yield _against_batch(steps[~steps.is_captured])
         yield _time_per_stage(report)
-    if len(series.heat.members) > 1:
+    if len(series.heat.ranks) > 1:
         yield _ranks(series.heat)
 
 
@@ -254,7 +254,7 @@ def _ranks(heat: HeatMap) -> Chart:
     cells = {
         "type": "heatmap",
         "x": steps,
-        "y": [_as_text(member.name) for member in heat.members],
+        "y": [_as_text(rank.name) for rank in heat.ranks],
         "z": np.where(np.isnan(percent), np.array(None), percent.round(1)).tolist(),
         "zmin": -25,
         "zmax": 25,

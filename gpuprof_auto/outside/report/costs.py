@@ -9,7 +9,7 @@ from gpuprof_auto.outside.evidence.activity import Logged
 from gpuprof_auto.outside.evidence.logged import pauses_by_name
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.evidence.steps import Steps
-from gpuprof_auto.outside.finish.manifest import CaptureOutcome
+from gpuprof_auto.outside.runs.manifest import CaptureOutcome
 from gpuprof_auto.outside.words import as_ms
 from gpuprof_auto.rundir.step_log import GC
 

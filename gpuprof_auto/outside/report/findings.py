@@ -8,7 +8,7 @@ from gpuprof_auto.outside.advice import AFTER_STALLS
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.steps import DECODE, Steps
 from gpuprof_auto.outside.hangs.record import Hang
-from gpuprof_auto.outside.health.answer import Trouble
+from gpuprof_auto.outside.health.answer import GpuFault
 from gpuprof_auto.outside.ranks.verdict import SLOW_RANK, Verdict
 from gpuprof_auto.outside.report.costs import FrontEndPauses
 from gpuprof_auto.outside.report.finding import FEWEST_STEPS, Finding, capture_command
@@ -43,7 +43,7 @@ def find(
     limits: list[Limit],
     tails: list[Tail],
     hangs: list[Hang],
-    troubles: list[Trouble],
+    faults: list[GpuFault],
 ) -> list[Finding]:
     """`shared_prefills` numbers the steps in which a rank prefilled while others shared its collectives."""
     calm = steps[steps.is_undisturbed] if steps else None
@@ -53,7 +53,7 @@ def find(
         *_slow_rank(verdict),
         *(
             Finding("gpu_health", t.sentence, t.next_step)
-            for t in troubles
+            for t in faults
             if not (verdict and t.sentence in verdict.sentences)
         ),
         *(_of_tail(tail) for tail in tails if tail.is_avoidable),

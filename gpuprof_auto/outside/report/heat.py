@@ -3,8 +3,8 @@
 import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Activity, Logged, Traced
-from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.steps import medians_by
+from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.traces.columns import Column
 
 _COLUMNS = 120
@@ -13,7 +13,7 @@ _COLUMNS = 120
 class HeatMap:
     def __init__(self) -> None:
         self._steps_in_a_column = 0
-        self._own_ns: dict[Member, dict[int, float]] = {}
+        self._own_ns: dict[JobRank, dict[int, float]] = {}
         self._tail_ns = 0.0  # gives a GPU's steps their length back, so that a brief host is not magnified
 
     def add(self, activity: Activity) -> None:
@@ -24,14 +24,14 @@ class HeatMap:
         first_steps, own_ns, _ = medians_by(
             number - (number - 1) % self._steps_in_a_column, _own_ns(activity)
         )
-        self._own_ns.setdefault(activity.member, {}).update(zip(first_steps.tolist(), own_ns, strict=True))
+        self._own_ns.setdefault(activity.rank, {}).update(zip(first_steps.tolist(), own_ns, strict=True))
 
     @property
-    def members(self) -> list[Member]:
+    def ranks(self) -> list[JobRank]:
         return list(self._own_ns)
 
     def percent_over_median(self) -> tuple[list[int], Column]:
-        """The first step of each column, and a matrix of members by columns."""
+        """The first step of each column, and a matrix of ranks by columns."""
         steps = sorted({step for own in self._own_ns.values() for step in own})[-4 * _COLUMNS :]
         own_ns = np.array([[own.get(step, np.nan) for step in steps] for own in self._own_ns.values()])
         own_ns += self._tail_ns

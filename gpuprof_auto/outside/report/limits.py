@@ -8,7 +8,6 @@ import numpy as np
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.evidence.activity import Activity, Logged, Traced
-from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.steps import DECODE, MIXED, PREFILL, UNKNOWN
 from gpuprof_auto.outside.limits.config import UnknownModel
 from gpuprof_auto.outside.limits.devices import Peaks, known_devices, peaks_of
@@ -16,6 +15,7 @@ from gpuprof_auto.outside.limits.needs import Load, Model, Need, Split
 from gpuprof_auto.outside.limits.precision import BITS_16, FP8
 from gpuprof_auto.outside.limits.shape import FAMILIES
 from gpuprof_auto.outside.ranks.peers import shares_collectives
+from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ms
 from gpuprof_auto.rundir.records import ModelFound
@@ -63,8 +63,8 @@ class Limit:
 
 
 class Limits:
-    def __init__(self, given: Given, found: Mapping[Member, ModelFound], members: list[Member]) -> None:
-        self._given, self._found, self._members = given, found, members
+    def __init__(self, given: Given, found: Mapping[JobRank, ModelFound], ranks: list[JobRank]) -> None:
+        self._given, self._found, self._ranks = given, found, ranks
         self.problems: list[str] = []
 
     def of_stages(self, leaders: Sequence[Activity], traces: Sequence[Traced]) -> list[Limit]:
@@ -80,11 +80,11 @@ class Limits:
         activity = next((one for one in leaders if _usable(one, stage).any()), None)
         if activity is None:
             return
-        found = self._found.get(activity.member)
+        found = self._found.get(activity.rank)
         name = self._given.device or (found and found.device) or getattr(activity, "device", None) or None
-        if (model := self._model(activity.member, found, is_wanted=name is not None)) is None:
+        if (model := self._model(activity.rank, found, is_wanted=name is not None)) is None:
             return
-        if found is None and not self._given.tensor_ranks and _is_split_unknown(activity, self._members):
+        if found is None and not self._given.tensor_ranks and _is_split_unknown(activity, self._ranks):
             self.problems.append(
                 "no distance to the limit: the traces do not tell over how many ranks the model is split."
                 " Give those of all ranks, or --tp"
@@ -127,7 +127,7 @@ class Limits:
                 2 * least_ns / float(np.maximum(*_least_ns(model.needs(twice), peaks, rates)).mean()), 2
             )
         traced = next(
-            (t for t in traces if t.member == activity.member and t.gpu and _usable(t, stage).any()), None
+            (t for t in traces if t.rank == activity.rank and t.gpu and _usable(t, stage).any()), None
         )
         yield replace(
             limit,
@@ -139,11 +139,11 @@ class Limits:
             notes=notes,
         )
 
-    def _model(self, member: Member, found: ModelFound | None, is_wanted: bool) -> Model | None:
+    def _model(self, rank: JobRank, found: ModelFound | None, is_wanted: bool) -> Model | None:
         config = self._given.config if self._given.config is not None else found.config if found else None
         if config is None:
             return None
-        split = _split(member, self._members)
+        split = _split(rank, self._ranks)
         try:
             return Model.of(config, replace(split, tensor=self._given.tensor_ranks or split.tensor), found)
         except UnknownModel as reason:
@@ -173,22 +173,22 @@ def _load_and_time(activity: Activity, stage: int) -> tuple[Load, Column]:
     return load, np.where(steps.device_ns > 0, steps.device_ns, steps.time_ns)
 
 
-def _split(member: Member, members: list[Member]) -> Split:
-    job = [other for other in members if other.job == member.job and other.is_named] or [member]
-    replicas, stages = (1 + max(getattr(other.rank, axis) or 0 for other in job) for axis in ("dp", "pp"))
-    stage = [other for other in job if other.rank.pp == member.rank.pp]
-    tensor = sum(other.rank.dp == member.rank.dp for other in stage)
-    if len(job) < member.rank.world_size:
-        tensor = max(member.rank.world_size // replicas // stages, 1)
+def _split(rank: JobRank, ranks: list[JobRank]) -> Split:
+    job = [other for other in ranks if other.job == rank.job and other.is_named] or [rank]
+    replicas, stages = (1 + max(getattr(other, axis) or 0 for other in job) for axis in ("dp", "pp"))
+    stage = [other for other in job if other.pp == rank.pp]
+    tensor = sum(other.dp == rank.dp for other in stage)
+    if len(job) < rank.world_size:
+        tensor = max(rank.world_size // replicas // stages, 1)
     return Split(tensor, replicas if shares_collectives(stage) else 1, stages)
 
 
-def _is_split_unknown(activity: Activity, members: list[Member]) -> bool:
-    member = activity.member
-    if not member.is_named:
+def _is_split_unknown(activity: Activity, ranks: list[JobRank]) -> bool:
+    rank = activity.rank
+    if not rank.is_named:
         return _has_collectives(activity)
-    job = [other for other in members if other.job == member.job]
-    return len(job) < member.rank.world_size and (member.rank.dp, member.rank.pp) != (None, None)
+    job = [other for other in ranks if other.job == rank.job]
+    return len(job) < rank.world_size and (rank.dp, rank.pp) != (None, None)
 
 
 def _has_collectives(activity: Activity) -> bool:

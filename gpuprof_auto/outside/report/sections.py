@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from gpuprof_auto.outside.finish.manifest import Phase
 from gpuprof_auto.outside.history import text as history
 from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.report.build import Report
 from gpuprof_auto.outside.report.stages import Sizes
 from gpuprof_auto.outside.report.work import WHOLE_TRACE, Kernel, Work, one_step_of
+from gpuprof_auto.outside.runs.manifest import Phase
 from gpuprof_auto.outside.tables import Cell, Table
 
 

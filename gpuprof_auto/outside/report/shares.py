@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.ranks.peers import partition
+from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.stalls.detect import CHUNK, PREFILLS, Stalled, is_stall
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ms
@@ -32,12 +32,12 @@ class Condition:
 
 
 def as_felt(
-    stalls: list[Stalled], step_counts: Mapping[Member, int]
+    stalls: list[Stalled], step_counts: Mapping[JobRank, int]
 ) -> tuple[list[Stalled], list[Condition]]:
     kept: list[Stalled] = []
     found: list[Condition] = []
-    for own in partition(stalls, lambda stalled: stalled.member):
-        count = step_counts[own[0].member]
+    for own in partition(stalls, lambda stalled: stalled.rank):
+        count = step_counts[own[0].rank]
         frequent = _frequent_causes([s for s in own if s.reason not in (PREFILLS, CHUNK)], count)
         for reason in (PREFILLS, CHUNK):
             if gaps := [stalled for stalled in own if stalled.reason == reason]:
@@ -126,8 +126,8 @@ def _condition(alike: list[Stalled], bar_ns: float, step_count: int) -> Conditio
     return Condition(
         cause=main.reason.cause,
         detail=main.detail,
-        ranks=[main.member.rank.number],
+        ranks=[main.rank.number],
         share_of_steps=round(min(sum(map(len, usual_ns)) / step_count, 1), 4),
         lost_ms=as_ms(sum(int(lost_ns.sum()) for lost_ns in usual_ns)),
-        waited_for=main.waited_for.rank.number if main.waited_for else None,
+        waited_for=main.waited_for.number if main.waited_for else None,
     )

@@ -6,10 +6,10 @@ from datetime import datetime
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.health.answer import Gpus
 from gpuprof_auto.outside.period import Period
 from gpuprof_auto.outside.ranks.peers import partition
+from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.stalls.detect import Stalled
 from gpuprof_auto.outside.tables import format_cell
 from gpuprof_auto.outside.traces.columns import Column
@@ -73,31 +73,31 @@ def with_gpu(stall: Stall, gpus: Gpus) -> Stall:
 
 def list_stalls(stalls: list[Stalled], most: int = MOST_LISTED) -> list[Stall]:
     """In the order of their steps, each under the cause with the largest share."""
-    listed, of_member = [], _by_member(stalls)
+    listed, of_rank = [], _by_rank(stalls)
     for alike in partition(stalls, lambda stalled: stalled.reason.cause):
         rows = np.concatenate([stalled.rows for stalled in alike])
         ends = np.cumsum([len(stalled.rows) for stalled in alike])
         longest = np.argsort(-_whole_ns(rows))[: min(most, rows["is_largest_share"].sum())]
         for row, index in zip(longest, np.searchsorted(ends, longest, "right"), strict=True):
-            listed.append(_stall(alike[index], row - ends[index], of_member[alike[index].member]))
+            listed.append(_stall(alike[index], row - ends[index], of_rank[alike[index].rank]))
     return sorted(listed, key=lambda stall: (stall.step, stall.rank))
 
 
 def group_stalls(stalls: list[Stalled]) -> list[StallGroup]:
     """The costliest first, and a culprit before those who waited. Each has its own share of a stall."""
-    found, of_member = [], _by_member(stalls)
+    found, of_rank = [], _by_rank(stalls)
     for alike in partition(stalls, lambda stalled: stalled.detail):
         longest = max(alike, key=lambda stalled: int(_whole_ns(stalled.rows).max()))
         if not _whole_ns(longest.rows).any():
             continue
-        worst = max(_by_member(alike).values(), key=_lost_ns)
+        worst = max(_by_rank(alike).values(), key=_lost_ns)
         found.append(
             StallGroup(
                 cause=longest.reason.cause,
-                ranks=sorted({stalled.member.rank.number for stalled in alike}),
+                ranks=sorted({stalled.rank.number for stalled in alike}),
                 count=sum(len(stalled.rows) for stalled in worst),
                 lost_ms=as_ms(_lost_ns(worst)),
-                longest=_stall(longest, int(_whole_ns(longest.rows).argmax()), of_member[longest.member]),
+                longest=_stall(longest, int(_whole_ns(longest.rows).argmax()), of_rank[longest.rank]),
             )
         )
     return sorted(found, key=lambda group: (group.longest.waited_for is not None, -group.lost_ms))
@@ -108,30 +108,30 @@ def _whole_ns(rows: Column) -> Column:
     return np.asarray((rows["duration_ns"] - rows["expected_ns"]) * rows["is_largest_share"])
 
 
-def _by_member(stalls: list[Stalled]) -> dict[Member, list[Stalled]]:
-    return {own[0].member: own for own in partition(stalls, lambda stalled: stalled.member)}
+def _by_rank(stalls: list[Stalled]) -> dict[JobRank, list[Stalled]]:
+    return {own[0].rank: own for own in partition(stalls, lambda stalled: stalled.rank)}
 
 
 def _lost_ns(stalls: list[Stalled]) -> int:
     return sum(int(stalled.lost_ns.sum()) for stalled in stalls)
 
 
-def _parts_ms(stalled: Stalled, row: Column, of_member: list[Stalled]) -> dict[str, float]:
+def _parts_ms(stalled: Stalled, row: Column, of_rank: list[Stalled]) -> dict[str, float]:
     parts_ns: Counter[str] = Counter()
     is_shared = row["lost_ns"] < row["duration_ns"] - row["expected_ns"] - 1000
-    for other in of_member if is_shared else ():
+    for other in of_rank if is_shared else ():
         parts_ns[other.reason.cause] += int(other.lost_ns[other.rows["end_ns"] == row["end_ns"]].sum())
     parts_ns[stalled.reason.cause] = parts_ns[stalled.reason.cause] or int(row["lost_ns"])
     return {cause: as_ms(ns) for cause, ns in parts_ns.most_common() if ns}
 
 
-def _stall(stalled: Stalled, index: int, of_member: list[Stalled]) -> Stall:
+def _stall(stalled: Stalled, index: int, of_rank: list[Stalled]) -> Stall:
     row, time = stalled.rows[index], None
     if stalled.zero_unix_ns is not None:
         time = as_time(stalled.zero_unix_ns + int(row["start_ns"]))
     stacks = (stack.text for stack in stalled.stacks if row["start_ns"] <= stack.time_ns <= row["end_ns"])
     return Stall(
-        rank=stalled.member.rank.number,
+        rank=stalled.rank.number,
         step=int(row["step"]),
         stage=STAGES[row["stage"]],
         time=time,
@@ -140,7 +140,7 @@ def _stall(stalled: Stalled, index: int, of_member: list[Stalled]) -> Stall:
         expected_ms=as_ms(row["expected_ns"]),
         cause=stalled.reason.cause,
         detail=stalled.detail,
-        waited_for=stalled.waited_for.rank.number if stalled.waited_for else None,
+        waited_for=stalled.waited_for.number if stalled.waited_for else None,
         stack=next(stacks, None),
-        parts_ms=_parts_ms(stalled, row, of_member),
+        parts_ms=_parts_ms(stalled, row, of_rank),
     )

@@ -88,7 +88,7 @@ def _describe(served: Served, row: int, request_id: str) -> Request:
     rows = np.array([row])
     life, part = served.lives[rows], int(served.cause[row])
     why = explain(served, rows, part, life.left_ns, names_others=True)
-    member = served.replicas[int(life.scheduler[0])].member
+    rank = served.replicas[int(life.scheduler[0])].rank
     (first_ns,), (between_ns,) = first_token_ns(life), between_tokens_ns(life)
     prompt, cached, output = (
         int(count[0]) if count[0] >= 0 else None
@@ -97,7 +97,7 @@ def _describe(served: Served, row: int, request_id: str) -> Request:
     return Request(
         id=request_id,
         arrived=as_time(int(life.arrived_ns[0])),
-        rank=member.rank.number if member else None,
+        rank=rank.number if rank else None,
         prompt_tokens=prompt,
         cached_tokens=cached,
         output_tokens=output,
@@ -126,7 +126,7 @@ def _sentence(served: Served, row: int, first_ns: float, phrase: str) -> str:
         finish, "in all"
     )
     if not served.excess_ns[row]:
-        is_known = served.replicas[int(served.lives.scheduler[row])].member is not None
+        is_known = served.replicas[int(served.lives.scheduler[row])].rank is not None
         return f"{whole}, about what a request of its size takes alone." if is_known else f"{whole}."
     if 2 * early_ns > part_ns and not np.isnan(first_ns):
         return f"{in_time(first_ns)} to the first token, {in_time(early_ns)} of it {phrase}."
@@ -148,7 +148,7 @@ def _notes(served: Served, sources: Sources) -> list[str]:
         notes.append(
             f"a step log is full, so requests before {since:%F %T} are lost; --step-log-size keeps more"
         )
-    if any(replica.member is None for index, replica in served.replicas.items() if index >= 0):
+    if any(replica.rank is None for index, replica in served.replicas.items() if index >= 0):
         notes.append(
             "the steps of some requests are not in these runs, so their stalls and waits for other prefills"
             " are unknown; if they ran on another node, add its folder"

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuprof_auto.outside.requests.lives import FINISHES, NEVER, Events, ids_by_key, join_events
-from gpuprof_auto.outside.steps.reader import StepLog
+from gpuprof_auto.outside.runs.step_log import StepLog
 from gpuprof_auto.outside.traces import model
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.traces.tracks import Track

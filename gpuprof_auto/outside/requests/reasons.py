@@ -20,14 +20,14 @@ _MORE_CACHE = (
 )
 
 
-class Why(NamedTuple):
+class Explanation(NamedTuple):
     reason: str | None  # a key: what held the queue, or the cause of a stall
     phrase: str  # follows an amount of time
     next_step: str | None
     behind: tuple[str, ...] = ()  # the ids of other requests
 
 
-def explain(served: Served, rows: Column, part: int, until_ns: Column, names_others: bool) -> Why:
+def explain(served: Served, rows: Column, part: int, until_ns: Column, names_others: bool) -> Explanation:
     """For requests of one scheduler, each up to its `until_ns`."""
     lives = served.lives[rows]
     replica = served.replicas[int(lives.scheduler[0])]
@@ -40,38 +40,44 @@ def explain(served: Served, rows: Column, part: int, until_ns: Column, names_oth
     if part == parts.STALLED:
         stall = replica.main_stall(lives.sent_ns, until_ns)
         cause, detail = (stall.cause, stall.detail) if stall else ("unknown", "cause unknown")
-        return Why(cause, f"in stalls ({detail})", AFTER_STALLS.get(cause))
+        return Explanation(cause, f"in stalls ({detail})", AFTER_STALLS.get(cause))
     if part == parts.FRONT_END:
         return _in_front_end(served, rows)
     if part == parts.PREEMPTED:
         times = np.isin(served.preemptions.request, rows).sum()
         often = f" {times} times" if len(rows) == 1 and times > 1 else ""
-        return Why(None, f"preempted{often}, waiting for room and computing its context again", _MORE_CACHE)
+        return Explanation(
+            None, f"preempted{often}, waiting for room and computing its context again", _MORE_CACHE
+        )
     if part == parts.PREFILL:
         return _in_prefill(served, rows)
     load = replica.load_at(int(lives.first_token_ns[0] + lives.left_ns[0] >> 1))
     if load is None or not 1 < load["running"] < UNKNOWN_COUNT:
-        return Why(None, "in decode", "See what a decode step is made of: gpuprof capture RUN decode:5")
+        return Explanation(
+            None, "in decode", "See what a decode step is made of: gpuprof capture RUN decode:5"
+        )
     advice = "For faster tokens, run fewer requests at once or add a replica."
-    return Why(None, f"in decode, among {load['running']:,} running requests", advice)
+    return Explanation(None, f"in decode, among {load['running']:,} running requests", advice)
 
 
-def _in_prefill(served: Served, rows: Column) -> Why:
+def _in_prefill(served: Served, rows: Column) -> Explanation:
     lives = served.lives[rows]
     tokens = int(np.median(lives.prompt_tokens - lives.cached_tokens.clip(min=0)))
     prompt = counted(tokens, "token") if tokens > 0 else "the prompt"
     excess_ns = served.excess_ns[rows][served.cause[rows] == parts.PREFILL].sum()
     if 2 * excess_ns <= served.parts_ns[parts.PREFILL, rows].sum():
-        return Why(
+        return Explanation(
             None, f"in the prefill of {prompt}", "Shorten the prompts, or have them share a cached prefix."
         )
     if served.began_ns[rows].min() == served.began_ns[served.lives.scheduler == lives.scheduler[0]].min():
-        return Why(None, "in the server's first prefill", "Warm the server up before it takes traffic.")
+        return Explanation(
+            None, "in the server's first prefill", "Warm the server up before it takes traffic."
+        )
     advice = "If that recurs, see what such a step is made of: gpuprof capture RUN prefill:3"
-    return Why(None, f"in a prefill of {prompt} that was slow for its size", advice)
+    return Explanation(None, f"in a prefill of {prompt} that was slow for its size", advice)
 
 
-def _queued(served: Served, rows: Column, replica: Replica, names_others: bool) -> Why:
+def _queued(served: Served, rows: Column, replica: Replica, names_others: bool) -> Explanation:
     start_ns, end_ns = served.lives.sent_ns[rows], served.began_ns[rows]
     queued_ns = served.parts_ns[parts.QUEUED, rows].sum()
     by_reason = {name: replica.held[name].within(start_ns, end_ns).sum() for name in ("limit", "cache")}
@@ -83,9 +89,9 @@ def _queued(served: Served, rows: Column, replica: Replica, names_others: bool) 
     if 3 * by_reason[reason] < queued_ns:
         if served.lives.scheduler[rows[0]] == NOT_FOUND:
             advice = "See whether the scheduler hangs: gpuprof status RUN"
-            return Why(None, "on its way to a scheduler that has no record of it", advice)
+            return Explanation(None, "on its way to a scheduler that has no record of it", advice)
         advice = "Look for what else holds requests back: grammars, adapters, cache transfers or a pause."
-        return Why(None, "queued, for no reason that the scheduler's load shows", advice)
+        return Explanation(None, "queued, for no reason that the scheduler's load shows", advice)
     if reason == "prefills":
         return _behind_prefills(served, int(rows[0]), start_ns[0], end_ns[0], names_others, reason)
     load = replica.load_at(int(start_ns[0] + end_ns[0] >> 1))
@@ -96,7 +102,7 @@ def _queued(served: Served, rows: Column, replica: Replica, names_others: bool) 
             if load is not None and is_reserved
             else ""
         )
-        return Why(reason, f"queued while the KV cache was full{counting}", _MORE_CACHE)
+        return Explanation(reason, f"queued while the KV cache was full{counting}", _MORE_CACHE)
     limit = (
         f" of {load['most_running']:,}"
         if load is not None and load["most_running"] != UNKNOWN_COUNT
@@ -110,17 +116,17 @@ def _queued(served: Served, rows: Column, replica: Replica, names_others: bool) 
     advice = (
         f"Raise the limit (SGLang: --max-running-requests; vLLM: --max-num-seqs), or add a replica.{room}"
     )
-    return Why(reason, f"queued behind the limit{limit} running requests", advice)
+    return Explanation(reason, f"queued behind the limit{limit} running requests", advice)
 
 
 def _behind_prefills(
     served: Served, row: int, start_ns: int, end_ns: int, names_others: bool, reason: str | None
-) -> Why:
+) -> Explanation:
     lives, opening = served.lives, "queued behind" if reason else "behind"
     others, within_ns = served.prefilled_within(int(lives.scheduler[row]), start_ns, end_ns)
     others, within_ns = others[others != row], within_ns[others != row]
     if not names_others or not len(others):
-        return Why(reason, f"{opening} other requests' prefills", AFTER_STALLS["prefill"])
+        return Explanation(reason, f"{opening} other requests' prefills", AFTER_STALLS["prefill"])
     longest = others[np.lexsort((-lives.prompt_tokens[others], -within_ns))[:_MOST_NAMED]]
     ids = served.ids_of(longest)
     named = ", ".join(
@@ -128,7 +134,7 @@ def _behind_prefills(
         for one, n in zip(ids, lives.prompt_tokens[longest].tolist(), strict=True)
     )
     which = f", the longest of them {named}" if len(others) > len(longest) else f": {named}"
-    return Why(
+    return Explanation(
         reason,
         f"{opening} {counted(len(others), 'other prefill')}{which}",
         AFTER_STALLS["prefill"],
@@ -136,14 +142,14 @@ def _behind_prefills(
     )
 
 
-def _in_front_end(served: Served, rows: Column) -> Why:
+def _in_front_end(served: Served, rows: Column) -> Explanation:
     lives = served.lives[rows]
     start_ns, end_ns = np.r_[lives.arrived_ns, lives.left_ns], np.r_[lives.queued_ns, lives.end_ns]
     if lives.front_end[0] != NOT_FOUND:
         log = served.logs[lives.front_end[0]]
         least_ns = served.parts_ns[parts.FRONT_END, rows].sum() / 2
         if pause := main_pause(pauses_of(log.pauses, served.clocks.of(log)), start_ns, end_ns, least_ns):
-            return Why(
+            return Explanation(
                 pause.cause, f"in the front end, which paused ({pause.detail})", AFTER_STALLS.get(pause.cause)
             )
     out_ns = (lives.end_ns - lives.left_ns).sum()
@@ -152,4 +158,4 @@ def _in_front_end(served: Served, rows: Column) -> Why:
         "See whether the process that tokenizes and answers fills its core, and add more of them"
         " (SGLang: --tokenizer-worker-num; vLLM: --api-server-count)."
     )
-    return Why(None, f"in the front end, {way}", advice)
+    return Explanation(None, f"in the front end, {way}", advice)

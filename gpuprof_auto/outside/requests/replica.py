@@ -7,9 +7,9 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Logged
 from gpuprof_auto.outside.evidence.intervals import Cover
-from gpuprof_auto.outside.evidence.request_log import RequestLog
 from gpuprof_auto.outside.evidence.steps import DECODE, MIXED, PREFILL, Steps, medians_by
 from gpuprof_auto.outside.requests.lives import NEVER
+from gpuprof_auto.outside.runs.request_log import RequestLog
 from gpuprof_auto.outside.stalls.detect import PAUSES, Reason, Stalled
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.rundir.requests import HELD_BY
@@ -35,7 +35,7 @@ class Replica:
         pauses_of_ranks: dict[Reason, Cover],
         now_ns: int,
     ) -> None:
-        self.member = logged.member if logged else None
+        self.rank = logged.rank if logged else None
         self._zero_ns = steps_zero_ns
         self.loads = scheduler.loads if scheduler else None
         self._loads_ns = scheduler.loads["start_ns"] + zero_ns if scheduler else _NONE

@@ -10,10 +10,7 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Logged
 from gpuprof_auto.outside.evidence.intervals import Cover
-from gpuprof_auto.outside.evidence.members import Leaders
-from gpuprof_auto.outside.evidence.request_log import RequestLog
 from gpuprof_auto.outside.evidence.sources import Sources
-from gpuprof_auto.outside.hangs.signs import Signs
 from gpuprof_auto.outside.requests.lives import (
     NEVER,
     Events,
@@ -25,6 +22,9 @@ from gpuprof_auto.outside.requests.lives import (
 )
 from gpuprof_auto.outside.requests.parts import PARTS, Split
 from gpuprof_auto.outside.requests.replica import Replica, pauses_of
+from gpuprof_auto.outside.runs.heartbeat import Heartbeat
+from gpuprof_auto.outside.runs.job_ranks import Leaders
+from gpuprof_auto.outside.runs.request_log import RequestLog
 from gpuprof_auto.outside.stalls.blame import StallFinder
 from gpuprof_auto.outside.stalls.detect import Reason
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column, groups
@@ -43,7 +43,7 @@ class Served:
         self, sources: Sources, leaders: Iterable[Logged] = (), finder: StallFinder | None = None
     ) -> None:
         self.logs, self._sources, self._finder = sources.request_logs(), sources, finder or StallFinder()
-        self._leaders = {logged.member.replica: logged for logged in leaders}
+        self._leaders = {logged.rank.replica: logged for logged in leaders}
         self.clocks = Clocks(self.logs)
         done_ns = [self._zero_of(logged) + int(logged.steps.done_ns[-1]) for logged in self._leaders.values()]
         self.now_ns = min(max([self.clocks.now_ns(), *done_ns]), sources.period.until_ns)
@@ -123,7 +123,7 @@ class Served:
             scheduler,
             self.clocks.of(scheduler) if scheduler else 0,
             logged,
-            [stalled for stalled in self._finder.blamed if logged and stalled.member == logged.member],
+            [stalled for stalled in self._finder.blamed if logged and stalled.rank == logged.rank],
             self._zero_of(logged) if logged else 0,
             self._pauses_of_peers(logged) if logged else {},
             self.now_ns,
@@ -131,26 +131,26 @@ class Served:
 
     def _pauses_of_peers(self, logged: Logged) -> dict[Reason, Cover]:
         found = {}
-        for member, (zero_ns, pauses) in self._finder.pauses.items():
-            if member.replica == logged.member.replica and zero_ns is not None:
-                for reason, cover in pauses_of(pauses, self.clocks.of_host(member.host, zero_ns)).items():
-                    found[Reason(reason.cause, f"{reason.detail} on {member.name}")] = cover
+        for rank, (zero_ns, pauses) in self._finder.pauses.items():
+            if rank.replica == logged.rank.replica and zero_ns is not None:
+                for reason, cover in pauses_of(pauses, self.clocks.of_host(rank.host, zero_ns)).items():
+                    found[Reason(reason.cause, f"{reason.detail} on {rank.name}")] = cover
         return found
 
     def _zero_of(self, logged: Logged) -> int:
-        return self.clocks.of_host(logged.member.host, logged.zero_unix_ns or 0)
+        return self.clocks.of_host(logged.rank.host, logged.zero_unix_ns or 0)
 
     def _steps_of(self, scheduler: RequestLog) -> Logged | None:
         """Its own, or those of the workers that it started, or else of the only ones that there are."""
         folder, workers = scheduler.process.folder, [one for run in self._sources.runs for one in run.workers]
-        own = {member.replica for member, process in workers if process.folder == folder}
+        own = {rank.replica for rank, process in workers if process.folder == folder}
         started = {
-            member.replica
-            for member, process in workers
+            rank.replica
+            for rank, process in workers
             if (its := process.last(ProcessStarted))
             and (its.host, its.parent_pid) == (folder.host, folder.pid)
         }
-        replicas = own or started or {member.replica for member, _ in workers}
+        replicas = own or started or {rank.replica for rank, _ in workers}
         return self._leaders.get(replicas.pop()) if len(replicas) == 1 else None
 
 
@@ -159,7 +159,7 @@ def read_served(sources: Sources, only_leaders: bool = False) -> Served:
     finder, leaders, of_leaders = StallFinder(), Leaders(), []
     for logged in sources.logs(only_leaders):
         finder.add(logged)
-        if leaders.includes(logged.member):
+        if leaders.includes(logged.rank):
             of_leaders.append(logged)
     return Served(sources, of_leaders, finder)
 
@@ -185,7 +185,7 @@ class Clocks:
         """Or the last that is known of a run that has ended."""
         live = [log for log in self._logs if log.process.folder.is_alive()]
         ends_ns = [self.of(log) + log.last_ns for log in self._logs]
-        ends_ns += [Signs.of(log.process.folder).heartbeat_ns for log in self._logs]
+        ends_ns += [Heartbeat.of(log.process.folder).unix_ns for log in self._logs]
         ends_ns += [self.of(log) + time.monotonic_ns() for log in live if log.process.folder.local_pid]
         return max(ends_ns, default=0)
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Logged
 from gpuprof_auto.outside.evidence.intervals import Cover
-from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.spans import IN_STEP, ON_DEVICE
 from gpuprof_auto.outside.evidence.steps import MIXED, PREFILL
 from gpuprof_auto.outside.ranks.peers import partition, working_groups
+from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.stalls.detect import PEERS_PREFILL, PROFILER, WAITING, Stalled, detect_stalls
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column, groups
 
@@ -24,43 +24,41 @@ class StallFinder:
 
     def __init__(self) -> None:
         self.roles = Roles.of({})
-        self.prefills: dict[Member, Column] = {}  # the numbers of the steps that held one
-        self.pauses: dict[Member, tuple[int | None, dict[str, Cover]]] = {}  # with the zero of their clock
+        self.prefills: dict[JobRank, Column] = {}  # the numbers of the steps that held one
+        self.pauses: dict[JobRank, tuple[int | None, dict[str, Cover]]] = {}  # with the zero of their clock
         self._stalls: list[Stalled] = []
 
     def add(self, logged: Logged, is_judged: bool = True) -> None:
         self.roles |= logged.roles
-        self.pauses[logged.member] = logged.zero_unix_ns, logged.pauses
-        self.prefills[logged.member] = logged.steps.number[np.isin(logged.steps.stage, (PREFILL, MIXED))]
+        self.pauses[logged.rank] = logged.zero_unix_ns, logged.pauses
+        self.prefills[logged.rank] = logged.steps.number[np.isin(logged.steps.stage, (PREFILL, MIXED))]
         self._stalls += detect_stalls(logged) if is_judged else []
 
     @cached_property
     def blamed(self) -> list[Stalled]:
         """Ask once all ranks have been added."""
-        return list(_blame_culprits(self._stalls, self.roles, self.prefills))
+        return list(_blame_slow_replicas(self._stalls, self.roles, self.prefills))
 
 
-def _blame_culprits(
-    stalls: list[Stalled], roles: Roles, prefills: Mapping[Member, Column]
+def _blame_slow_replicas(
+    stalls: list[Stalled], roles: Roles, prefills: Mapping[JobRank, Column]
 ) -> Iterator[Stalled]:
-    members = working_groups(prefills)
-    group_of = {member: index for index, group in enumerate(members) for member in group}
+    ranks = working_groups(prefills)
+    group_of = {rank: index for index, group in enumerate(ranks) for rank in group}
     yield from (stalled for stalled in stalls if stalled.reason.cause == "prefill")
     own = (stalled for stalled in stalls if stalled.reason.cause != "prefill")
-    for group in partition(own, lambda stalled: group_of[stalled.member]):
+    for group in partition(own, lambda stalled: group_of[stalled.rank]):
         suspects = _Suspects(group, roles)
-        anywhere = np.unique(
-            np.concatenate([prefills[member] for member in members[group_of[group[0].member]]])
-        )
+        anywhere = np.unique(np.concatenate([prefills[rank] for rank in ranks[group_of[group[0].rank]]]))
         for stalled in group:
-            for culprit, rows in groups(suspects.culprits_of(stalled) + 1, np.arange(len(stalled.rows))):
+            for culprit, rows in groups(suspects.slow_replicas_of(stalled) + 1, np.arange(len(stalled.rows))):
                 part = replace(stalled, rows=stalled.rows[rows])
                 if not culprit:
-                    yield from _beside_prefills(part, anywhere, prefills[part.member])
+                    yield from _beside_prefills(part, anywhere, prefills[part.rank])
                 elif group[culprit - 1].reason == PROFILER:
                     yield replace(part, reason=PROFILER)
                 else:
-                    yield replace(part, reason=WAITING, waited_for=group[culprit - 1].member)
+                    yield replace(part, reason=WAITING, waited_for=group[culprit - 1].rank)
 
 
 def _beside_prefills(stalled: Stalled, anywhere: Column, own: Column) -> Iterator[Stalled]:
@@ -93,21 +91,21 @@ class _Suspects:
         step = np.concatenate([stalled.rows["step"] for stalled in group])
         lost_ns = np.concatenate([stalled.lost_ns for stalled in group])
         guilt = np.array([_guilt(stalled, roles) for stalled in group])[owner]
-        rank = np.array([stalled.member.rank.number for stalled in group])[owner]
+        rank = np.array([stalled.rank.number for stalled in group])[owner]
         order = np.lexsort((-lost_ns, -guilt, step))
         self._step, first = np.unique(step[order], return_index=True)
         self._owner, self._lost_ns, self._guilt, self._rank = (
             column[order[first]] for column in (owner, lost_ns, guilt, rank)
         )
 
-    def culprits_of(self, stalled: Stalled) -> Column:
+    def slow_replicas_of(self, stalled: Stalled) -> Column:
         """A delay after a step's last collective is felt by the others in the next step."""
         culprit = np.full(len(stalled.rows), NOT_FOUND)
         guilt = np.full(len(stalled.rows), _guilt(stalled, self._roles))
         for offset in (0, -1, 1):
             step = stalled.rows["step"] + offset
             at = np.searchsorted(self._step, step).clip(max=len(self._step) - 1)
-            is_likelier = (self._step[at] == step) & (self._rank[at] != stalled.member.rank.number)
+            is_likelier = (self._step[at] == step) & (self._rank[at] != stalled.rank.number)
             is_likelier &= (self._guilt[at] > guilt) & (2 * self._lost_ns[at] >= stalled.lost_ns)
             culprit[is_likelier], guilt[is_likelier] = (
                 self._owner[at][is_likelier],

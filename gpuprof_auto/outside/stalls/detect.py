@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Logged, StackSample
-from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.spans import ON_DEVICE, place_of
 from gpuprof_auto.outside.evidence.steps import DECODE, MIXED, OTHER, PREFILL, UNKNOWN, medians_by
+from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.stalls.expected import expected_times
 from gpuprof_auto.outside.traces.columns import Column, groups
 from gpuprof_auto.rundir import step_log
@@ -60,12 +60,12 @@ _STALL = np.dtype(
 class Stalled:
     """The stalls of one rank that have one reason. There may be a million, so they are a record array."""
 
-    member: Member
+    rank: JobRank
     reason: Reason
     rows: Column
     zero_unix_ns: int | None
     stacks: list[StackSample]
-    waited_for: Member | None = None
+    waited_for: JobRank | None = None
 
     @property
     def lost_ns(self) -> Column:
@@ -220,7 +220,7 @@ class _Detector:
 
     def _stalled(self, reason: Reason, found: Column) -> Stalled:
         stacks = self._log.stacks if reason.cause == "unknown" else []
-        return Stalled(self._log.member, reason, found, self._log.zero_unix_ns, stacks)
+        return Stalled(self._log.rank, reason, found, self._log.zero_unix_ns, stacks)
 
     def _longest_pause_ns(self, start_ns: Column, end_ns: Column, cpu_ns: Column | int = 0) -> Column:
         """Pauses nest, as a collection does in a compilation, so they cannot be added up."""

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from gpuprof_auto.outside.evidence.callers import NO_LAYER
 from gpuprof_auto.outside.evidence.labels import steps_of
-from gpuprof_auto.outside.evidence.processes import split_by_process
+from gpuprof_auto.outside.evidence.process_events import split_by_process
 from gpuprof_auto.outside.graphs.library import GraphLibrary
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Codes, map_rows
 from gpuprof_auto.outside.traces.model import (

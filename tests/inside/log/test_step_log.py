@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from gpuprof_auto.outside.steps.reader import read_step_log
+from gpuprof_auto.outside.runs.step_log import read_step_log
 from gpuprof_auto.rundir.step_log import STEP, STEPS
 from tests.support import perfetto
 from tests.support.snippets import DECODE, PREFILL, TOKEN_LOOP

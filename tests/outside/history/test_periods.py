@@ -9,7 +9,7 @@ import pytest
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.period import Period, parse_length_ns, parse_time_ns
-from gpuprof_auto.outside.steps.reader import next_time, read_end_of_log, read_step_log
+from gpuprof_auto.outside.runs.step_log import next_time, read_end_of_log, read_step_log
 from gpuprof_auto.outside.words import as_time
 from tests.support.programs import RunFolder
 from tests.support.scripted_server import ScriptedServer

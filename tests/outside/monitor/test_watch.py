@@ -165,7 +165,9 @@ def test_the_helper_ends_with_a_launcher_that_is_killed(project):
     with project.serving(f"{STEADY_OPTIONS} --metrics-file m.prom") as live:
         eventually((project.path / "m.prom").exists)
         children = psutil.Process(live.launcher.pid).children()
-        (helper,) = (child for child in children if "gpuprof_auto.outside.monitor.helping" in child.cmdline())
+        (helper,) = (
+            child for child in children if "gpuprof_auto.outside.monitor.helper_process" in child.cmdline()
+        )
         os.kill(live.launcher.pid, signal.SIGKILL)
         eventually(lambda: not helper.is_running() or helper.status() == psutil.STATUS_ZOMBIE)
         assert live.status()[0]["alive"]

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import numpy as np
 
 from gpuprof_auto.inside.steps import device_time
-from gpuprof_auto.outside.steps.reader import StepLog, record_type, trim
+from gpuprof_auto.outside.runs.step_log import StepLog, record_type, trim
 from gpuprof_auto.rundir.names import Rank
 from gpuprof_auto.rundir.records import ProcessStarted, WorkerReady, encode
 from gpuprof_auto.rundir.step_log import RINGS, UNKNOWN_NS, Header

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from gpuprof_auto.inside import torch_api
-from gpuprof_auto.inside.guard import Fuse
+from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.spans.annotations import annotations
 from gpuprof_auto.inside.wrapping.patches import add_scopes
@@ -15,7 +15,7 @@ from gpuprof_auto.inside.wrapping.scope import Scope
 
 class OpenRecords:
     def __init__(self, journal: Journal) -> None:
-        self._fuse = Fuse(journal, "tracking torch's open records")
+        self._guard = Guard(journal, "tracking torch's open records")
         # The program's own `record_function`s. SGLang's pipeline loop holds one open around each batch.
         self._program_spans: weakref.WeakSet[Any] = weakref.WeakSet()
         self._patches = ExitStack()
@@ -25,10 +25,10 @@ class OpenRecords:
         """Start the profiler in this block. If that works, tracking goes on until `close`."""
         annotations.close_all()
         with ExitStack() as patches:
-            tracking = Scope(self._fuse, self._program_spans.add)
+            tracking = Scope(self._guard, self._program_spans.add)
             patches.callback(add_scopes(torch_api.profiler.record_function, "__enter__", tracking).undo)
             if torch_api.distributed_rank() is not None:
-                unrecorded = Scope(self._fuse, _stop_recording_a_cpu_send, torch_api.set_thread_recording)
+                unrecorded = Scope(self._guard, _stop_recording_a_cpu_send, torch_api.set_thread_recording)
                 patches.callback(
                     add_scopes(torch_api.torch.distributed.ProcessGroup, "send", unrecorded).undo
                 )

@@ -10,8 +10,8 @@ import msgspec
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import appear_by_rename, create_private, read_file
-from gpuprof_auto.outside.finish.decoding import UNDECODABLE, has_sound_numbers
 from gpuprof_auto.outside.hangs.record import Hang
+from gpuprof_auto.outside.runs.decoding import UNDECODABLE, has_sound_numbers
 from gpuprof_auto.preflight.compare import Preflight
 from gpuprof_auto.rundir.layout import FORMAT_VERSION, RunDirectory
 from gpuprof_auto.rundir.records import Details, StepRecord, Warned
@@ -20,7 +20,7 @@ from gpuprof_auto.settings.options import Settings, load_settings
 Role = str | msgspec.UnsetType  # left out for a server that does both prefill and decode
 
 
-class Worker(msgspec.Struct, frozen=True):
+class RankTotals(msgspec.Struct, frozen=True):
     rank: int
     label: str
     world_size: int
@@ -104,7 +104,7 @@ class Manifest(msgspec.Struct, frozen=True):
     versions: dict[str, str] = {}
     engines: dict[str, str | None] = {}
     engine_settings: dict[str, str] = {}
-    ranks: list[Worker] = []
+    ranks: list[RankTotals] = []
     hangs: list[Hang] = []
     probes: Probes = Probes()
     captures: list[CaptureOutcome] = []

@@ -16,7 +16,7 @@ while asked := os.read(0, 1):
 """
 
 
-class Witness:
+class GroupSignals:
     """An idle process in our group. Make it while the signals are blocked. If it is gone, it has had none."""
 
     def __init__(self) -> None:

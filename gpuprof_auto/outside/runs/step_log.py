@@ -12,7 +12,7 @@ import numpy as np
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import appear_by_rename
 from gpuprof_auto.outside.period import LAST_UNIX_NS, WHOLE_RUN, Period
-from gpuprof_auto.outside.steps.rings import LATEST_NS, Ring
+from gpuprof_auto.outside.runs.rings import LATEST_NS, Ring
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.rundir.step_log import NAMES, PAGE, RINGS, Fields, Header, Region, lay_out
 from gpuprof_auto.settings.windows import STAGES

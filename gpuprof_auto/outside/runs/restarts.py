@@ -1,6 +1,6 @@
 """A server that is restarted with the same --output puts its new run inside the first."""
 
-from gpuprof_auto.outside.finish.journals import read_journals
+from gpuprof_auto.outside.runs.processes import read_journals
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.records import WorkerReady
 

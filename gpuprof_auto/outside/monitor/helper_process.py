@@ -19,7 +19,7 @@ from gpuprof_auto.rundir.records import Warned, encode
 _SEARCH_EVERY, _ROOM_EVERY = 5, 10  # seconds
 
 
-class _Helping:
+class _HelperProcess:
     def __init__(self, run: RunDirectory, metrics_file: Path | None, keep_disk_bytes: int | None) -> None:
         self._run, self._metrics_file, self._keep_disk_bytes = run, metrics_file, keep_disk_bytes
         self._warned: set[str] = set()
@@ -81,4 +81,6 @@ def _seconds() -> Iterator[int]:
 
 if __name__ == "__main__":
     parent, folder, file, size, samples_gpus = json.loads(sys.argv[1])
-    _Helping(RunDirectory(Path(folder)), file and Path(file), size).work_while_child_of(parent, samples_gpus)
+    _HelperProcess(RunDirectory(Path(folder)), file and Path(file), size).work_while_child_of(
+        parent, samples_gpus
+    )

@@ -13,7 +13,7 @@ from gpuprof_auto.outside.traces.tracks import FIRST_ADDED_PID, Caption, Track, 
 _ROOM_BESIDE = 4  # in sort indexes, for the tracks that are added next to one
 
 
-class Draft:
+class TraceBuilder:
     def __init__(self, repairs: Counter[str]) -> None:
         self.repairs = repairs
         self.events = EventsBuilder()

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from gpuprof_auto.outside.finish.journals import ProcessLog
+from gpuprof_auto.outside.runs.processes import Process
 from gpuprof_auto.preflight.compare import Preflight, compare_ranks
 from gpuprof_auto.rundir.records import PreflightMeasured, WorkerReady
 
 
-def read_preflight(logs: list[ProcessLog], threshold: float) -> Preflight | None:
+def read_preflight(logs: list[Process], threshold: float) -> Preflight | None:
     """A process may learn its rank only after it was measured, or turn out to be no worker."""
     of_workers, of_others = [], []
     for log in logs:

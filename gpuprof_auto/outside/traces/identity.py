@@ -22,7 +22,7 @@ _PROCESS_LABEL = re.compile(r"\[[^]]+\]")
 
 
 @dataclass(frozen=True)
-class Origin:
+class TraceIdentity:
     path: Path
     axes: dict[str, int] = field(default_factory=dict)
     number: int | None = None
@@ -32,7 +32,7 @@ class Origin:
     worker_folder: Path | None = None  # if its number is only that of such a folder
 
     @classmethod
-    def from_name(cls, path: Path) -> "Origin":
+    def from_name(cls, path: Path) -> "TraceIdentity":
         sglang = [*_SGLANG_AXES.finditer(path.name)][-1:]  # the prefix and ID are the user's
         found = sglang[0] if sglang else _VLLM_AXES.search(path.name)
         axes = axes_in(found[0] if found else "")
@@ -49,7 +49,7 @@ class Origin:
                 break
         return cls(path, axes, int(number[1]) if number else None)
 
-    def with_header(self, header: dict[str, Any]) -> "Origin":
+    def with_header(self, header: dict[str, Any]) -> "TraceIdentity":
         def integer(section: Any, key: str) -> int | None:
             value = section.get(key) if isinstance(section, dict) else None
             return value if type(value) is int and 0 <= value < 10**6 else None
@@ -102,16 +102,16 @@ class Origin:
         return self.host or self.path.absolute().parent.name
 
 
-def origins_of(files: Iterable[Path]) -> list[Origin]:
+def identities_of(files: Iterable[Path]) -> list[TraceIdentity]:
     """A worker's folder with the traces of several processes is a host's or a pod's, and gives no rank."""
-    origins, processes = list(map(Origin.from_name, files)), defaultdict(set)
-    for origin in origins:
-        processes[origin.worker_folder].add(origin.process_name)
+    identities, processes = list(map(TraceIdentity.from_name, files)), defaultdict(set)
+    for identity in identities:
+        processes[identity.worker_folder].add(identity.process_name)
     return [
-        replace(origin, number=None)
-        if origin.worker_folder and len(processes[origin.worker_folder]) > 1
-        else origin
-        for origin in origins
+        replace(identity, number=None)
+        if identity.worker_folder and len(processes[identity.worker_folder]) > 1
+        else identity
+        for identity in identities
     ]
 
 

@@ -3,20 +3,20 @@
 import os
 from collections.abc import Iterator
 
-from gpuprof_auto.outside.finish.journals import ProcessLog
-from gpuprof_auto.outside.finish.manifest import Manifest, salvage_manifest
+from gpuprof_auto.outside.runs.manifest import Manifest, salvage_manifest
+from gpuprof_auto.outside.runs.processes import Process
 from gpuprof_auto.rundir.layout import ProcessFolder, RunDirectory
 from gpuprof_auto.rundir.records import Warned
 
 
-def find_damage(run: RunDirectory, logs: list[ProcessLog]) -> list[str]:
+def find_damage(run: RunDirectory, logs: list[Process]) -> list[str]:
     """The readers of step logs and traces speak for themselves."""
     manifest, of_manifest = salvage_manifest(run)
     found = [of_manifest, *_of_folders(run, logs), *(problem for log in logs for problem in log.damage)]
     return [*filter(None, found), *_of_workers(run, manifest, logs)]
 
 
-def _of_workers(run: RunDirectory, manifest: Manifest, logs: list[ProcessLog]) -> Iterator[str]:
+def _of_workers(run: RunDirectory, manifest: Manifest, logs: list[Process]) -> Iterator[str]:
     """The files that run.json shows to have existed."""
     by_process = {(log.folder.host, log.folder.pid): log for log in logs}
     for worker in manifest.ranks:
@@ -30,7 +30,7 @@ def _of_workers(run: RunDirectory, manifest: Manifest, logs: list[ProcessLog]) -
                 yield f"{log.folder.step_log} is gone, and with it the steps of rank {worker.rank}"
 
 
-def _of_folders(run: RunDirectory, logs: list[ProcessLog]) -> Iterator[str]:
+def _of_folders(run: RunDirectory, logs: list[Process]) -> Iterator[str]:
     try:
         others = sorted(set(run.processes.iterdir()) - {log.folder.path for log in logs})
     except OSError as error:

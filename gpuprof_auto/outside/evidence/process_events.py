@@ -14,14 +14,14 @@ from gpuprof_auto.outside.traces.tracks import Id
 _STEP = re.compile(r"step\[|execute_\w*(context|new)_|ProfilerStep#")
 
 
-class Process(NamedTuple):
+class ProcessEvents(NamedTuple):
     pid: Id | None  # None in a trace of one process
     on_host: Column  # a mask of events
     work: Column  # rows of GPU work
     call: Column  # the row that launched each, or NOT_FOUND
 
 
-def split_by_process(trace: Trace) -> Iterator[Process]:
+def split_by_process(trace: Trace) -> Iterator[ProcessEvents]:
     """Those that used a GPU or ran a step."""
     work, call = find_launches(trace)
     is_work = trace.slices_of(*GPU_WORK)[work]
@@ -35,7 +35,7 @@ def split_by_process(trace: Trace) -> Iterator[Process]:
         owner = process[work]
         workers = np.unique(owner).tolist()
     if len(workers) < 2:
-        yield Process(None, np.ones(len(process), bool), work, call)
+        yield ProcessEvents(None, np.ones(len(process), bool), work, call)
         return
     for _, rows in groups(process[work], np.arange(len(work))):  # work without a launch goes with its GPU
         is_owned = owner[rows] != NOT_FOUND
@@ -43,4 +43,4 @@ def split_by_process(trace: Trace) -> Iterator[Process]:
             owner[rows[~is_owned]] = np.bincount(owner[rows[is_owned]]).argmax()
     for code in sorted(workers, key=lambda code: str(pids.all[code]).zfill(20)):
         rows = rows_where(owner == code)
-        yield Process(pids.all[code], process == code, work[rows], call[rows])
+        yield ProcessEvents(pids.all[code], process == code, work[rows], call[rows])

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gpuprof_auto.outside.steps.reader import StepLog
+from gpuprof_auto.outside.runs.step_log import StepLog
 from gpuprof_auto.outside.traces.args import as_text, concatenate
 from gpuprof_auto.outside.traces.columns import Codes, Column, map_rows
 from gpuprof_auto.outside.traces.model import (

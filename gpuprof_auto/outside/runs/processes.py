@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import read_file
-from gpuprof_auto.outside.finish.decoding import decode_record
+from gpuprof_auto.outside.runs.decoding import decode_record
 from gpuprof_auto.outside.words import counted
 from gpuprof_auto.rundir import records
 from gpuprof_auto.rundir.layout import ProcessFolder, RunDirectory
@@ -30,7 +30,7 @@ class CaptureLog:
 class WindowLog:
     index: int
     window: Window
-    request: str | None
+    order_id: str | None
     merge: bool
     captures: list[CaptureLog]
     closed_because: str | None
@@ -41,7 +41,7 @@ class WindowLog:
 
 
 @dataclass(frozen=True, eq=False)
-class ProcessLog:
+class Process:
     folder: ProcessFolder
     entries: list[records.Record]
     damage: list[str] = field(default_factory=list)
@@ -84,9 +84,9 @@ class ProcessLog:
     def open_windows(self) -> list[WindowLog]:
         return [window for window in self.windows() if window.is_open]
 
-    def steps_written(self, request: str) -> int:
+    def steps_written(self, order_id: str) -> int:
         captures = (
-            capture for window in self.windows() if window.request == request for capture in window.captures
+            capture for window in self.windows() if window.order_id == order_id for capture in window.captures
         )
         return sum(len(piece.steps) for capture in captures for piece in capture.pieces)
 
@@ -103,7 +103,7 @@ class ProcessLog:
         return list(by_key.values())
 
 
-def read_journals(run: RunDirectory) -> list[ProcessLog]:
+def read_journals(run: RunDirectory) -> list[Process]:
     return [_read_journal(folder) for folder in run.process_folders()]
 
 
@@ -112,17 +112,17 @@ def _decoded(line: bytes) -> records.Record | None:
     return decode_record(line)
 
 
-def _read_journal(folder: ProcessFolder) -> ProcessLog:
+def _read_journal(folder: ProcessFolder) -> Process:
     try:
         *lines, last = read_file(folder.journal).split(b"\n")
     except InputError as error:
-        return ProcessLog(folder, [], [str(error)])
+        return Process(folder, [], [str(error)])
     found = [_decoded(line) for line in lines if line.strip()]
     damage = []
     if bad_lines := sum(record is None for record in found):
         damage.append(f"{folder.journal} is damaged: skipped {counted(bad_lines, 'line')} of {len(found)}")
     # The last line may be cut short by a kill or a full disk, or still being written.
-    log = ProcessLog(folder, list(filter(None, [*found, decode_record(last)])), damage)
+    log = Process(folder, list(filter(None, [*found, decode_record(last)])), damage)
     if not log.last(records.ProcessStarted) and os.path.lexists(folder.step_log):
         damage.append(f"{folder.journal} has lost its beginning, so that process may be left out")
     return log

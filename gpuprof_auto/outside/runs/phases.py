@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from gpuprof_auto.outside.finish.journals import ProcessLog
-from gpuprof_auto.outside.finish.manifest import Phase
+from gpuprof_auto.outside.runs.manifest import Phase
+from gpuprof_auto.outside.runs.processes import Process
 from gpuprof_auto.rundir.records import PhaseBegan, PhaseEnded, WorkerReady
 
 
-def read_phases(log: ProcessLog) -> Iterator[Phase]:
+def read_phases(log: Process) -> Iterator[Phase]:
     worker, ends = log.last(WorkerReady), {ended.number: ended for ended in log.every(PhaseEnded)}
     for began in log.every(PhaseBegan):
         ended = ends.get(began.number)

@@ -6,9 +6,9 @@ from statistics import median
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.ranks.lateness import FEWEST_STEPS, Lateness, Others
+from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import counted, in_ms
 
@@ -19,8 +19,8 @@ _LEAST_MORE_LOAD = 0.04
 
 
 @dataclass(frozen=True)
-class Opinion:
-    member: Member
+class Assessment:
+    rank: JobRank
     source: str
     share: float = 0  # of a step; orders the suspects
     is_slow: bool = False
@@ -32,25 +32,25 @@ class Opinion:
     evidence: str = ""
 
     @property
-    def clears(self) -> bool:
+    def is_healthy(self) -> bool:
         return not self.is_slow and self.doubt is None
 
 
 @dataclass
-class Hearing:
+class Comparison:
     """What comparing one group of ranks gave."""
 
-    opinions: list[Opinion] = field(default_factory=list)
+    assessments: list[Assessment] = field(default_factory=list)
     rotating_ns: float | None = None
 
 
-def not_slow(member: Member, source: str, late: Lateness, doubt: str | None = None) -> Opinion:
-    return Opinion(member, source, late.share, doubt=doubt or (None if late.is_clear else TOO_FEW))
+def not_slow(rank: JobRank, source: str, late: Lateness, doubt: str | None = None) -> Assessment:
+    return Assessment(rank, source, late.share, doubt=doubt or (None if late.is_clear else TOO_FEW))
 
 
 def slow(
-    member: Member, source: str, late: Lateness, cause: str | None, numbers: Column | None, what: str
-) -> Opinion:
+    rank: JobRank, source: str, late: Lateness, cause: str | None, numbers: Column | None, what: str
+) -> Assessment:
     """`numbers` are those of the steps that were compared; None if the trace marks no steps."""
     since = int(numbers[late.first]) if numbers is not None and late.pattern == "since" else None
     amount = f"{late.share:.0%}" if numbers is None else f"{in_ms(late.excess_ns)} a step ({late.share:.0%})"
@@ -59,8 +59,8 @@ def slow(
         "intermittent": " on average, in bursts",
     }
     basis = source if numbers is None else f"{source}, {counted(len(numbers) - late.first, 'step')}"
-    return Opinion(
-        member,
+    return Assessment(
+        rank,
         source,
         late.share,
         is_slow=True,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from gpuprof_auto.outside.finish.decoding import UNDECODABLE
+from gpuprof_auto.outside.runs.decoding import UNDECODABLE
 from gpuprof_auto.rundir.layout import ProcessFolder
 from gpuprof_auto.rundir.tally import Standstill, read_state
 
@@ -15,12 +15,12 @@ SHORTEST_HANG_S = 10
 SILENT_ON_ANOTHER_HOST_S = 60  # its mapped pages reach shared storage only as they are written back
 
 
-class Signs(NamedTuple):
-    heartbeat_ns: int  # 0 for a process that is no worker
+class Heartbeat(NamedTuple):
+    unix_ns: int  # 0 for a process that is no worker
     standstill: Standstill | None
 
     @classmethod
-    def of(cls, folder: ProcessFolder) -> "Signs":
+    def of(cls, folder: ProcessFolder) -> "Heartbeat":
         if not os.path.isfile(folder.tally):  # noqa: PTH113 - Path.is_file raises if it may not look
             return cls(0, None)
         heartbeat_ns, text = read_state(folder.tally)
@@ -33,7 +33,7 @@ class Signs(NamedTuple):
     @property
     def since_ns(self) -> int:
         """When it was last known to get anywhere."""
-        return self.heartbeat_ns - (round(self.standstill.seconds * 1e9) if self.standstill else 0)
+        return self.unix_ns - (round(self.standstill.seconds * 1e9) if self.standstill else 0)
 
     @property
     def may_be_stuck(self) -> bool:
@@ -45,16 +45,14 @@ class Signs(NamedTuple):
         )
 
     def is_silent(self, now_ns: int, seconds: float = SHORTEST_HANG_S) -> bool:
-        return 0 < self.heartbeat_ns <= now_ns - seconds * 1e9
+        return 0 < self.unix_ns <= now_ns - seconds * 1e9
 
 
 def may_be_alive(folder: ProcessFolder, now_ns: int) -> bool:
     """Some file systems show no locks to other hosts."""
     if folder.is_alive():
         return True
-    return (
-        folder.local_pid is None and Signs.of(folder).heartbeat_ns > now_ns - SILENT_ON_ANOTHER_HOST_S * 1e9
-    )
+    return folder.local_pid is None and Heartbeat.of(folder).unix_ns > now_ns - SILENT_ON_ANOTHER_HOST_S * 1e9
 
 
 def is_stopped(pid: int) -> bool:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from gpuprof_auto.outside.evidence.intervals import Cover
 from gpuprof_auto.outside.evidence.logged import pauses_by_name
-from gpuprof_auto.outside.finish.journals import ProcessLog
-from gpuprof_auto.outside.steps.reader import StepLog
+from gpuprof_auto.outside.runs.processes import Process
+from gpuprof_auto.outside.runs.step_log import StepLog
 from gpuprof_auto.outside.traces.columns import Column
 
 
 @dataclass(frozen=True)
 class RequestLog:
-    process: ProcessLog
+    process: Process
     zero_unix_ns: int
     events: Column
     ids: Column
@@ -22,7 +22,7 @@ class RequestLog:
     last_ns: int
 
     @classmethod
-    def of(cls, process: ProcessLog, log: StepLog, until_ns: int) -> "RequestLog | None":
+    def of(cls, process: Process, log: StepLog, until_ns: int) -> "RequestLog | None":
         until_ns -= log.header.unix_minus_monotonic_ns
         events = log.request_events[: bisect_left(log.request_events["start_ns"], until_ns)]
         if not len(events):
