@@ -12,9 +12,9 @@ _MOST_NAMED = 5
 
 def follow_live_run(path: Path) -> RunDirectory:
     """For the commands that watch or steer a server."""
-    from gpuprof_auto.outside.finish.damage import find_damage
-    from gpuprof_auto.outside.finish.journals import read_journals
-    from gpuprof_auto.outside.live.restarts import live_run
+    from gpuprof_auto.outside.runs.damage import find_damage
+    from gpuprof_auto.outside.runs.processes import read_journals
+    from gpuprof_auto.outside.runs.restarts import live_run
 
     if (run := live_run(first := RunDirectory(path.absolute()))) == first:
         name_newer_runs([path])
@@ -28,5 +28,5 @@ def name_newer_runs(paths: Iterable[Path]) -> None:
     for path in dict.fromkeys(paths):
         run = RunDirectory(path.parent if path.name == RunDirectory(path).manifest.name else path)
         if newer := [str(other.path) for other in reversed(run.newer_runs())]:
-            names = ", ".join(newer[:_MOST_NAMED]) + ", ..." * (len(newer) > _MOST_NAMED)
+            names = ", ".join(newer[:_MOST_NAMED]) + (", ..." if len(newer) > _MOST_NAMED else "")
             say(f"using the first run in {run.path}, not its {counted(len(newer), 'newer run')}: {names}")

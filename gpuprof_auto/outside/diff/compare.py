@@ -20,11 +20,11 @@ from gpuprof_auto.outside.diff.results import Diff, Part, StageChange
 from gpuprof_auto.outside.diff.serving import compare_batches, compare_request_times, compare_throughput
 from gpuprof_auto.outside.diff.setups import compare_setups
 from gpuprof_auto.outside.evidence.activity import Activity, Traced
-from gpuprof_auto.outside.evidence.members import Leaders
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.evidence.steps import Breakdown, Steps, mean_per_step
 from gpuprof_auto.outside.period import Period
 from gpuprof_auto.outside.requests.served import Served
+from gpuprof_auto.outside.runs.job_ranks import Leaders
 from gpuprof_auto.outside.startup import IDLE, OTHER_IMPORTS, read_startup
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ms
@@ -52,7 +52,7 @@ class _Evidence:
         return Period(min(edges_ns), max(edges_ns)) if edges_ns else None
 
     def timed(self, by_logs: bool) -> Sequence[Activity]:
-        return self.logs if by_logs else _of_leaders(sorted(self.stepped, key=lambda t: t.member.order))
+        return self.logs if by_logs else _of_leaders(sorted(self.stepped, key=lambda t: t.rank.order))
 
 
 def compare(old_sources: Sources, new_sources: Sources) -> Diff:
@@ -114,7 +114,7 @@ def _compare_startups(*both: Sources) -> list[Part]:
 
 def _of_leaders(activities: Iterable[_Activity]) -> list[_Activity]:
     leaders = Leaders()
-    return [activity for activity in activities if leaders.includes(activity.member)]
+    return [activity for activity in activities if leaders.includes(activity.rank)]
 
 
 def _change(
@@ -144,7 +144,9 @@ def _kernels_and_operators(old: list[Traced], new: list[Traced], stage: int) -> 
 
 
 def _whole_traces(old: list[Traced], new: list[Traced]) -> tuple[list[Part], list[Part]] | None:
-    old_weights, new_weights = ([1.0 * ~trace.lacks_kernels for trace in own] for own in (old, new))
+    old_weights, new_weights = (
+        [np.where(trace.lacks_kernels, 0.0, 1.0) for trace in own] for own in (old, new)
+    )
     has_both = all(any(weights.any() for weights in own) for own in (old_weights, new_weights))
     return _work(old, old_weights, new, new_weights) if has_both else None
 
@@ -193,8 +195,8 @@ def _why_not(found: Match | None, old: Steps, new: Steps) -> str:
 def _loads(steps: Steps) -> str:
     sizes = {"batch": steps.batch_size, "tokens": steps.tokens, "context": steps.context}
     ranges = [
-        f"{noun} {known.min()}" + f"-{known.max()}" * bool(np.ptp(known))
+        f"{noun} {known.min()}" + (f"-{known.max()}" if np.ptp(known) else "")
         for noun, size in sizes.items()
         if len(known := size[size >= 0])
     ]
-    return f"{len(steps)} steps" + f" ({', '.join(ranges)})" * bool(ranges)
+    return f"{len(steps)} steps" + (f" ({', '.join(ranges)})" if ranges else "")

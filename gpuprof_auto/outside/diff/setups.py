@@ -22,7 +22,7 @@ def compare_setups(old: Sources, new: Sources) -> list[Difference]:
 
 
 def _setup(sources: Sources, with_engine: bool) -> dict[str, str]:
-    setup = {"ranks": str(len(sources.members))}
+    setup = {"ranks": str(len(sources.ranks))}
     for manifest in (run.manifest for run in sources.runs[:1]):
         setup |= manifest.versions | {name: version for name, version in manifest.engines.items() if version}
         setup |= manifest.engine_settings if with_engine else {}
@@ -37,5 +37,5 @@ def _arguments(command: list[str]) -> dict[str, str]:
     for word in command:
         if word.startswith("--"):
             flag, _, word = word.partition("=")
-        values.setdefault(flag, []).extend([word] * (bool(word) and word != flag))
+        values.setdefault(flag, []).extend([word] if word and word != flag else [])
     return {flag: " ".join(words) or "(given)" for flag, words in values.items()}

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,27 +10,27 @@ import msgspec
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import create_private, lines_of, locked, read_file
-from gpuprof_auto.outside.finish.damage import find_damage
-from gpuprof_auto.outside.finish.decoding import decode_record
 from gpuprof_auto.outside.finish.graph_captures import publish_graph_captures
-from gpuprof_auto.outside.finish.journals import ProcessLog, read_journals
-from gpuprof_auto.outside.finish.manifest import (
+from gpuprof_auto.outside.finish.merges import merge_captures
+from gpuprof_auto.outside.finish.nsys_reports import collect_nsys_reports
+from gpuprof_auto.outside.finish.outcomes import capture_outcomes
+from gpuprof_auto.outside.finish.publish import Publisher
+from gpuprof_auto.outside.hangs.record import Hang, kept_hangs
+from gpuprof_auto.outside.runs.damage import find_damage
+from gpuprof_auto.outside.runs.decoding import decode_record
+from gpuprof_auto.outside.runs.heartbeat import Heartbeat
+from gpuprof_auto.outside.runs.manifest import (
     CaptureOutcome,
     Manifest,
     ProbeOutcome,
     Probes,
-    Worker,
+    RankTotals,
     read_manifest,
     write_manifest,
 )
-from gpuprof_auto.outside.finish.merges import merge_captures
-from gpuprof_auto.outside.finish.nsys_reports import collect_nsys_reports
-from gpuprof_auto.outside.finish.outcomes import capture_outcomes
-from gpuprof_auto.outside.finish.phases import read_phases
-from gpuprof_auto.outside.finish.preflight import read_preflight
-from gpuprof_auto.outside.finish.publish import Publisher
-from gpuprof_auto.outside.hangs.record import Hang, kept_hangs
-from gpuprof_auto.outside.hangs.signs import Signs
+from gpuprof_auto.outside.runs.phases import read_phases
+from gpuprof_auto.outside.runs.preflight import read_preflight
+from gpuprof_auto.outside.runs.processes import Process, read_journals
 from gpuprof_auto.rundir import records
 from gpuprof_auto.rundir.layout import RunDirectory
 
@@ -52,7 +51,7 @@ def finish_locked_run(
     if damage:
         _keep_manifest(run)
     start = _with_exit_status(run, read_manifest(run), exit_status)
-    with _as_warning(run.graph_captures, damage):  # first, so that the merges can name their kernels
+    with _as_warning(run, run.graph_captures, damage):  # first, so that the merges can name their kernels
         publish_graph_captures(run, logs if does_long_work else [])
     published = Publisher(run).publish(logs if does_long_work else [], ended)
     deleted = set(map(os.fsdecode, _lines_or_none(run.deleted)))
@@ -78,14 +77,12 @@ def finish_locked_run(
     )
     if not does_long_work:
         left = "after SIGTERM there was no time for the timeline, or for the last captures and their merges"
-        warnings.append(
-            records.Warned("unfinished", f"{left}: run {shlex.join(['gpuprof', 'finish', str(run.path)])}")
-        )
+        warnings.append(records.Warned("unfinished", f"{left}: run {run.command('finish')}"))
     overwritten, timeline_since = start.overwritten, start.timeline_since
     if ended and does_long_work and (with_steps := [log for log in logs if log.has_step_log()]):
         from gpuprof_auto.outside.finish.timeline import write_timeline  # loads Arrow
 
-        with _as_warning(run.timeline, warnings):
+        with _as_warning(run, run.timeline, warnings):
             unreadable, overwritten, timeline_since = write_timeline(run, with_steps)
             warnings += unreadable
     nsys_reports = collect_nsys_reports(run, warnings) if ended and does_long_work else start.nsys_reports
@@ -112,14 +109,14 @@ def finish_locked_run(
         preflight=read_preflight(logs, start.recorded_settings().preflight_threshold),
         warnings=list(dict.fromkeys(warnings)),
     )
-    with _as_warning(run.manifest, manifest.warnings):
+    with _as_warning(run, run.manifest, manifest.warnings):
         write_manifest(run, manifest)
     return manifest
 
 
-def _hangs(run: RunDirectory, logs: list[ProcessLog]) -> list[Hang]:
+def _hangs(run: RunDirectory, logs: list[Process]) -> list[Hang]:
     """A run without a launcher may have ended in a hang that nobody saw."""
-    if not run.hangs.exists() and not any(Signs.of(log.folder).may_be_stuck for log in logs):
+    if not run.hangs.exists() and not any(Heartbeat.of(log.folder).may_be_stuck for log in logs):
         return []
     from gpuprof_auto.outside.evidence.sources import Sources  # loads Arrow
     from gpuprof_auto.outside.hangs.history import hangs_of
@@ -152,22 +149,22 @@ def _with_exit_status(run: RunDirectory, manifest: Manifest, exit_status: int | 
 
 
 @contextmanager
-def _as_warning(path: Path, warnings: list[records.Warned]) -> Iterator[None]:
+def _as_warning(run: RunDirectory, path: Path, warnings: list[records.Warned]) -> Iterator[None]:
     """On a full disk there is still a summary to give."""
     try:
         yield
     except OSError as error:
         remedy = "make room" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "mend that"
-        message = f"cannot write {path.name} ({error.strerror}): {remedy}, then run gpuprof finish"
+        message = f"cannot write {path.name} ({error.strerror}): {remedy}, then run {run.command('finish')}"
         warnings.append(records.Warned("cannot-write", message))
 
 
-def _workers(logs: list[ProcessLog]) -> Iterator[Worker]:
+def _workers(logs: list[Process]) -> Iterator[RankTotals]:
     for log in logs:
         ready, process = log.last(records.WorkerReady), log.last(records.ProcessStarted)
         if ready and process:
             totals = log.totals()
-            yield Worker(
+            yield RankTotals(
                 rank=ready.rank.number,
                 label=ready.rank.label,
                 world_size=ready.rank.world_size,
@@ -182,7 +179,7 @@ def _workers(logs: list[ProcessLog]) -> Iterator[Worker]:
             )
 
 
-def _versions(logs: list[ProcessLog]) -> dict[str, str]:
+def _versions(logs: list[Process]) -> dict[str, str]:
     """Those of a worker, if there was one."""
     for log in logs:
         ready, process = log.last(records.WorkerReady), log.last(records.ProcessStarted)
@@ -191,7 +188,7 @@ def _versions(logs: list[ProcessLog]) -> dict[str, str]:
     return {}
 
 
-def _probes(logs: list[ProcessLog], asked: dict[str, list[str]]) -> Probes:
+def _probes(logs: list[Process], asked: dict[str, list[str]]) -> Probes:
     """A probe that attached in any process is not missing."""
     attached: dict[tuple[str | None, str], dict[str, None]] = {}
     missing: dict[tuple[str | None, str], str] = {}
@@ -215,7 +212,7 @@ def _probes(logs: list[ProcessLog], asked: dict[str, list[str]]) -> Probes:
     )
 
 
-def _unarmed_windows(start: Manifest, workers: list[Worker]) -> list[CaptureOutcome]:
+def _unarmed_windows(start: Manifest, workers: list[RankTotals]) -> list[CaptureOutcome]:
     ranks = ", ".join(map(str, sorted({worker.rank for worker in workers})))
     reason = f"--ranks names none of the ranks that ran ({ranks})" if workers else "no step ran"
     windows = start.recorded_settings().windows

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from gpuprof_auto.outside.advice import AFTER_STALLS
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.steps import DECODE, Steps
 from gpuprof_auto.outside.hangs.record import Hang
-from gpuprof_auto.outside.health.answer import Trouble
+from gpuprof_auto.outside.health.answer import GpuFault
 from gpuprof_auto.outside.ranks.verdict import SLOW_RANK, Verdict
 from gpuprof_auto.outside.report.costs import FrontEndPauses
 from gpuprof_auto.outside.report.finding import FEWEST_STEPS, Finding, capture_command
@@ -19,7 +20,6 @@ from gpuprof_auto.outside.report.stalls import StallGroup
 from gpuprof_auto.outside.report.time_spent import time_spent
 from gpuprof_auto.outside.report.work import Work, one_step_of
 from gpuprof_auto.outside.requests.tails import Tail
-from gpuprof_auto.outside.stalls.advice import AFTER_STALLS
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ranges, counted, in_ms
 
@@ -43,7 +43,7 @@ def find(
     limits: list[Limit],
     tails: list[Tail],
     hangs: list[Hang],
-    troubles: list[Trouble],
+    faults: list[GpuFault],
 ) -> list[Finding]:
     """`shared_prefills` numbers the steps in which a rank prefilled while others shared its collectives."""
     calm = steps[steps.is_undisturbed] if steps else None
@@ -53,7 +53,7 @@ def find(
         *_slow_rank(verdict),
         *(
             Finding("gpu_health", t.sentence, t.next_step)
-            for t in troubles
+            for t in faults
             if not (verdict and t.sentence in verdict.sentences)
         ),
         *(_of_tail(tail) for tail in tails if tail.is_avoidable),

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Logged, StackSample
-from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.evidence.spans import ON_DEVICE, place_of
 from gpuprof_auto.outside.evidence.steps import DECODE, MIXED, OTHER, PREFILL, UNKNOWN, medians_by
+from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.stalls.expected import expected_times
 from gpuprof_auto.outside.traces.columns import Column, groups
 from gpuprof_auto.rundir import step_log
@@ -60,12 +60,12 @@ _STALL = np.dtype(
 class Stalled:
     """The stalls of one rank that have one reason. There may be a million, so they are a record array."""
 
-    member: Member
+    rank: JobRank
     reason: Reason
     rows: Column
     zero_unix_ns: int | None
     stacks: list[StackSample]
-    waited_for: Member | None = None
+    waited_for: JobRank | None = None
 
     @property
     def lost_ns(self) -> Column:
@@ -111,7 +111,7 @@ class _Detector:
         expected_ns, lost_in_gap_ns = self._expected_ns, self._gap_ns - self._expected_gap_ns
         # A rank that starts a step early waits that much longer in it, and loses nothing.
         in_step = is_stall(
-            self._time_ns + lost_in_gap_ns.clip(max=0) * ~self._steps.follows_idle, expected_ns
+            self._time_ns + np.where(self._steps.follows_idle, 0, lost_in_gap_ns.clip(max=0)), expected_ns
         )
         in_gap = is_stall(expected_ns + lost_in_gap_ns, expected_ns)
         in_gap &= is_stall(self._gap_ns, self._expected_gap_ns)
@@ -124,9 +124,9 @@ class _Detector:
         steps, has_gap = self._steps, in_gap[rows]
         found = self._records(
             rows,
-            steps.began_ns[rows] - steps.lull_ns[rows] * has_gap,
-            self._time_ns[rows] + self._gap_ns[rows] * has_gap,
-            self._expected_ns[rows] + self._expected_gap_ns[rows] * has_gap,
+            steps.began_ns[rows] - np.where(has_gap, steps.lull_ns[rows], 0),
+            self._time_ns[rows] + np.where(has_gap, self._gap_ns[rows], 0),
+            self._expected_ns[rows] + np.where(has_gap, self._expected_gap_ns[rows], 0),
         )
         found["between_steps"] = has_gap
         reasons, code = self._explain(rows, found)
@@ -220,7 +220,7 @@ class _Detector:
 
     def _stalled(self, reason: Reason, found: Column) -> Stalled:
         stacks = self._log.stacks if reason.cause == "unknown" else []
-        return Stalled(self._log.member, reason, found, self._log.zero_unix_ns, stacks)
+        return Stalled(self._log.rank, reason, found, self._log.zero_unix_ns, stacks)
 
     def _longest_pause_ns(self, start_ns: Column, end_ns: Column, cpu_ns: Column | int = 0) -> Column:
         """Pauses nest, as a collection does in a compilation, so they cannot be added up."""
