@@ -40,7 +40,7 @@ def assert_whole(run):
     ]
 
 
-@pytest.mark.parametrize("engine", ["sglang", pytest.param("vllm", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("engine", ["vllm", pytest.param("sglang", marks=pytest.mark.exhaustive)])
 def test_the_plug_in_needs_only_the_variables(engine, tiny_llama, tmp_path):
     run = RunFolder(tmp_path / "run")
     variables = ["env", f"GPUPROF_DIR={run.directory}", "GPUPROF_CAPTURE=decode:3"]

@@ -191,3 +191,31 @@ def test_finish_refuses_other_folders_and_newer_formats(project):
     assert list(project.path.iterdir()) == []
     project.write("run.json", '{"format_version": 99}')
     assert "upgrade gpuprof-auto" in project.run("gpuprof", "finish", ".", expect=2).stderr
+
+
+def test_workers_that_share_a_rank_are_told_apart(project):
+    """As gunicorn's are."""
+    project.write(
+        "main.py",
+        """
+        import os, time
+        def step(seconds): time.sleep(seconds)
+        for slowness in (1, 2):
+            if not (pid := os.fork()):
+                for number in range(40):
+                    step(0.3 if (slowness, number) == (2, 30) else 0.005 * slowness)
+                os._exit(0)
+            print(pid)
+        os.wait(), os.wait()
+        """,
+    )
+    run = project.profile("--step-function __main__:step=decode")
+    fast, slow = run.stdout.split()[-2:]
+    assert f"steps of pid {fast}: 40" in run.stderr and f"steps of pid {slow}: 40" in run.stderr
+    assert run.json("ranks", expect=1)["sentences"][0].startswith(f"Rank 0 (pid {slow})")
+    assert f"step 31, rank 0 (pid {slow})" in " ".join(run.gpuprof("report").stdout.split())
+
+
+def test_a_bad_probe_file_is_named_once(project):
+    project.write("mine.toml", "x = [")
+    assert project.profile("--probes mine.toml", "true", expect=2).stderr.count("mine.toml") == 1

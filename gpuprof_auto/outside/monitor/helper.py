@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -16,7 +15,7 @@ from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.settings.options import Settings
 
 _RESTART_S = 60
-_CRASHED = (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE)
+_MOST_STARTS_WITH_GPUS = 3  # then a driver is taken to be what crashes it
 
 
 class Helper:
@@ -28,16 +27,16 @@ class Helper:
         self._process: subprocess.Popen[str] | None = None
         self._is_stopped, self._lock = False, threading.Lock()
         self._announced: set[str] = set()
-        self._samples_gpus = True
+        self._starts = 0
 
     def keep_running(self) -> None:
         is_running = self._process is not None and self._process.poll() is None
-        if self._process and self._samples_gpus and self._process.returncode in _CRASHED:
-            self._samples_gpus, self._restart_s = False, 0.0
         if not is_running and time.monotonic() > self._restart_s and self._has_work():
             with self._lock:
                 if not self._is_stopped:
-                    self._restart_s = time.monotonic() + _RESTART_S
+                    self._starts += 1
+                    if self._starts > _MOST_STARTS_WITH_GPUS:
+                        self._restart_s = time.monotonic() + _RESTART_S
                     self._start()
 
     def stop(self) -> None:
@@ -60,7 +59,7 @@ class Helper:
             str(self._run.path),
             settings.metrics_file and str(settings.metrics_file),
             settings.keep_disk_bytes,
-            self._samples_gpus,
+            self._starts <= _MOST_STARTS_WITH_GPUS,
         ]
         search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(

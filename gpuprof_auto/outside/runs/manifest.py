@@ -142,6 +142,8 @@ class Manifest(msgspec.Struct, frozen=True):
 def claim_directory(run: RunDirectory, manifest: Manifest) -> bool:
     """Make the folder this run's. False if it already belongs to another."""
     run.create()
+    if run.start_lock.exists():  # a plug-in's run has no manifest until it is finished
+        return False
     try:
         create_private(run.manifest)
     except FileExistsError:
