@@ -1,4 +1,4 @@
-"""A table of results, which the terminal and the page both show."""
+"""A table of results for the terminal."""
 
 import textwrap
 from collections.abc import Iterator, Sequence

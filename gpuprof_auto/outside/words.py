@@ -16,6 +16,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def capitalized(text: str) -> str:
+    """Unlike str.capitalize, it keeps the capitals of GPU and MoE."""
+    return text[:1].upper() + text[1:]
+
+
 def name_of_records(kind: str) -> str:
     return kind.replace("idle_spans", "spans between steps").replace("request_events", "requests")
 

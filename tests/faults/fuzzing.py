@@ -20,8 +20,8 @@ from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.finish.finish import finish_run
 from gpuprof_auto.outside.history.coverage import cover
 from gpuprof_auto.outside.live.status import read_status
+from gpuprof_auto.outside.page.write import render_page
 from gpuprof_auto.outside.report.build import build_report
-from gpuprof_auto.outside.report.charts import draw_charts
 from gpuprof_auto.outside.report.text import whole_text
 from gpuprof_auto.outside.writer.convert import convert
 from gpuprof_auto.rundir.layout import RunDirectory
@@ -61,7 +61,7 @@ def mutate(content, random, is_text):
 
 def report_on(path):
     report, series = build_report(cover(Sources([path])))
-    return list(whole_text(report)), list(draw_charts(report, series))
+    return list(whole_text(report)), render_page(path, "", report, series)
 
 
 def windows(folder, random):

@@ -71,9 +71,9 @@ def _write_report(
         return None
     from gpuprof_auto.outside.evidence.sources import Sources
     from gpuprof_auto.outside.history.coverage import CLOSING, REPORT, cover
+    from gpuprof_auto.outside.page.write import write_page
     from gpuprof_auto.outside.period import WHOLE_RUN
     from gpuprof_auto.outside.report.build import build_report
-    from gpuprof_auto.outside.report.page import write_page
     from gpuprof_auto.outside.report.text import first_screen
 
     detail = CLOSING._replace(keeps_last_captures=not is_hurried) if closing else REPORT

@@ -92,7 +92,7 @@ def report(
         result, series = build_report(cover(sources, asked_period(sources, **when)), given)
         sources.graphs.check_given()
         if html:
-            from gpuprof_auto.outside.report.page import write_page
+            from gpuprof_auto.outside.page.write import write_page
 
             write_page(html, ", ".join(map(str, paths)), result, series)
             say(f"wrote {html}")

@@ -67,6 +67,7 @@ class Trouble(NamedTuple):
     rank_name: str
     sentence: str
     next_step: str
+    headline: str
 
 
 class Gpus:
@@ -117,7 +118,12 @@ def find_troubles(health: Mapping[str, Health]) -> Iterator[Trouble]:
         title = name[0].upper() + name[1:]
         if own.uncorrected_errors:
             errors = counted(own.uncorrected_errors, "uncorrected memory error")
-            yield Trouble(name, f"{title}'s GPU had {errors}.", "Drain that GPU: its results may be wrong.")
+            yield Trouble(
+                name,
+                f"{title}'s GPU had {errors}.",
+                "Drain that GPU: its results may be wrong.",
+                f"Memory errors on the GPU of {name}",
+            )
         if own.throttled < max(_FEWEST_SAMPLES, _LEAST_SHARE * own.busy_samples):
             continue
         reason = max(own.throttled_samples, key=own.throttled_samples.__getitem__)
@@ -132,6 +138,7 @@ def find_troubles(health: Mapping[str, Health]) -> Iterator[Trouble]:
             f"{title} ran at {own.throttled_clock_mhz:,.0f} MHz of {own.max_clock_mhz:,}, throttled by"
             f" {reason}{heat}, for {own.throttled / own.busy_samples:.0%} of its busy time.",
             _ADVICE.get(reason, "Check that GPU's power supply and cooling, and drain it meanwhile."),
+            f"Throttling by {reason} slows the GPU of {name}",
         )
 
 

@@ -5,10 +5,11 @@ from datetime import datetime
 
 from gpuprof_auto.outside.history.answer import History
 from gpuprof_auto.outside.history.changes import Change
-from gpuprof_auto.outside.report.finding import Finding
+from gpuprof_auto.outside.report.finding import Finding, Moment, share_of
+from gpuprof_auto.outside.report.stalls import name_of_cause
 from gpuprof_auto.outside.stalls.advice import AFTER_STALLS
 from gpuprof_auto.outside.tables import Table
-from gpuprof_auto.outside.words import counted, in_time
+from gpuprof_auto.outside.words import capitalized, counted, in_time
 
 _NOTICEABLE_MS, _LOST_SHARE, _LATE_SHARE = 100, 0.02, 0.05
 _MOST_CAUSES = 3
@@ -22,31 +23,46 @@ def change_finding(change: Change) -> Finding:
         f" {since}, at"
         f" the same batch size and context ({change.matched_steps:,} matched steps).",
         f"See what happened then: gpuprof report RUN --since '{since}'" if is_slower else None,
+        f"A lasting change made decode {abs(change.change):.0%} {'slower' if is_slower else 'faster'}",
+        share_of(change.change, 1 + change.change) if is_slower else None,
+        moment=Moment(change.since, None, 0),
     )
 
 
 def history_findings(history: History) -> Iterator[Finding]:
     total_ms = max(sum(stage.total_ms for stage in history.stages.values()), 1e-9)
     for group in [group for group in history.stall_groups if group.cause != "capture"][:_MOST_CAUSES]:
-        longest, share = group.longest, min(group.lost_ms / total_ms, 1)
+        longest, share = group.longest, share_of(group.lost_ms, total_ms)
         if share >= _LOST_SHARE or (longest and longest.duration_ms - longest.expected_ms >= _NOTICEABLE_MS):
             day = f"{longest.time[:10]} " if longest and longest.time else ""
             yield Finding(
                 "stalls_in_history",
                 f"Over the whole period, {counted(group.count, 'stall')}"
-                f" ({group.cause.replace('_', ' ')}) cost"
+                f" ({name_of_cause(group.cause)}) cost"
                 f" {in_time(group.lost_ms * 1e6)}, {share:.1%} of the time."
                 + (f" The longest: {day}{longest.describe()}." if longest else ""),
                 AFTER_STALLS.get(group.cause),
+                f"{capitalized(name_of_cause(group.cause))} cost {in_time(group.lost_ms * 1e6)} over the whole period",
+                share,
+                moment=longest.moment if longest else None,
             )
     for request in (one for one in history.requests.requests[:1] if one.next_step):
         sentence = f"The period's slowest request, {request.id}, came at {_to_seconds(request.arrived)}:"
-        yield Finding("request_in_history", f"{sentence} {request.sentence}", request.next_step)
+        yield Finding(
+            "request_in_history",
+            f"{sentence} {request.sentence}",
+            request.next_step,
+            f"The period's slowest request took {in_time(request.total_ms * 1e6)}",
+            moment=Moment(request.arrived, None, request.total_ms),
+        )
     if late := describe_lateness(history):
+        name = max(history.lateness, key=history.lateness.__getitem__)
         yield Finding(
             "lateness_in_history",
             late,
             "For the cause, see whether it still is: gpuprof ranks RUN --last 10m",
+            f"{capitalized(name)} kept its peers waiting over the whole period",
+            history.lateness[name],
         )
 
 

@@ -16,6 +16,7 @@ from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.ranks.lateness import HOST_THRESHOLD, judge_group, over_peers
 from gpuprof_auto.outside.ranks.opinions import (
     LOGS,
+    Excess,
     Hearing,
     Opinion,
     largest_excess,
@@ -24,7 +25,7 @@ from gpuprof_auto.outside.ranks.opinions import (
     slow,
 )
 from gpuprof_auto.outside.traces.columns import Column
-from gpuprof_auto.outside.words import in_ms
+from gpuprof_auto.outside.words import in_ms, in_time
 from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, CPU_WAIT, GC, STOPPED
 
 _BLIND = "a step log cannot tell computing from waiting within the forward"
@@ -91,6 +92,8 @@ def compare_logs(logs: list[RankLog]) -> Hearing | None:
     judged, rotating_ns = judge_group(excess_ns * is_usual, cycle_ns, HOST_THRESHOLD)
     hearing = Hearing(rotating_ns=rotating_ns)
     for index, (log, late) in enumerate(zip(logs, judged, strict=True)):
+        late_ns = np.where(rare_ns[index] > 0, rare_ns[index], excess_ns[index] * is_usual)
+        hearing.excesses[log.member] = Excess(numbers, late_ns, cycle_ns)
         if late.pattern is None:
             opinion = not_slow(log.member, LOGS, late, _BLIND if is_blind else None)
             if rare_ns[index].any():
@@ -112,7 +115,7 @@ def _with_rare_losses(
     when = f"at step {numbers[worst]}" if count == 1 else f"in {count} steps, most at step {numbers[worst]}"
     reason = ", while its process was stopped" * bool(2 * stopped_ns[worst] > lost_ns[worst])
     evidence = (
-        f"its peers waited {in_ms(lost_ns.sum())} for it {when}{reason}, {share:.1%} of the time [{LOGS}]"
+        f"its peers waited {in_time(lost_ns.sum())} for it {when}{reason}, {share:.1%} of the time [{LOGS}]"
     )
     opinion = replace(opinion, share=max(share, opinion.share), evidence=evidence)
     if share < HOST_THRESHOLD:

@@ -26,6 +26,7 @@ from gpuprof_auto.outside.ranks.launches import bounds_of_lag
 from gpuprof_auto.outside.ranks.matching import match_commonest
 from gpuprof_auto.outside.ranks.opinions import (
     TRACES,
+    Excess,
     Hearing,
     Opinion,
     largest_excess,
@@ -109,6 +110,9 @@ def _hear(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool) ->
     hearing = Hearing(rotating_ns=rotating_ns if is_by_step else None)
     for index, (device, host) in enumerate(zip(on_device, on_host, strict=True)):
         member = by_rank[index][0].member
+        numbers = steps[index].number[parts.step[index]] if is_by_step else None
+        if numbers is not None:
+            hearing.excesses[member] = Excess(numbers, lag_ns[index] + of_device_ns[index], length_ns)
         suspected = [host] if is_blind else [device, host]
         late = max((one for one in suspected if one.pattern), key=lambda one: one.excess_ns, default=None)
         if late is None:
@@ -136,7 +140,6 @@ def _hear(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool) ->
             what = "it reaches collectives later than its peers by AMOUNT"
             reason = load or _where(by_rank, index, late if is_by_step else None)
         cause = "load" if load else "device" if late is device else "host"
-        numbers = steps[index].number[parts.step[index]] if is_by_step else None
         hearing.opinions.append(
             slow(member, TRACES, late, cause, numbers, what + f": {reason}" * bool(reason))
         )

@@ -14,10 +14,10 @@ from gpuprof_auto.outside.health.answer import Gpus, Trouble, find_troubles
 from gpuprof_auto.outside.ranks.comparable import replica_steps
 from gpuprof_auto.outside.ranks.from_logs import RankLog, compare_logs
 from gpuprof_auto.outside.ranks.from_traces import compare_traces
-from gpuprof_auto.outside.ranks.opinions import LOGS, PREFLIGHT, TRACES, Hearing, Opinion
+from gpuprof_auto.outside.ranks.opinions import LOGS, PREFLIGHT, TRACES, Excess, Hearing, Opinion
 from gpuprof_auto.outside.ranks.peers import partition, working_groups
 from gpuprof_auto.outside.ranks.replicas import Replica, compare_replicas
-from gpuprof_auto.outside.ranks.verdict import Verdict, reach_verdict
+from gpuprof_auto.outside.ranks.verdict import Verdict, excesses_behind_verdict, reach_verdict
 from gpuprof_auto.outside.traces.columns import NOT_FOUND
 from gpuprof_auto.preflight.compare import COPY_DOUBT, COPY_TEST, HOST_TEST, RankSpeed
 
@@ -41,6 +41,7 @@ class Jury:
         self._most_steps = max(_MOST_STEPS // max(len(sources.members), 1), _FEWEST_STEPS_EACH)
         self._logs: dict[Member, RankLog] = {}
         self._traces: defaultdict[Member, list[Traced]] = defaultdict(list)
+        self.excesses: dict[Member, Excess] = {}  # behind the last verdict
 
     def add_log(self, logged: Logged) -> None:
         """Of a rank that was restarted, the last life counts."""
@@ -66,6 +67,7 @@ class Jury:
         ]
         hearings = [*within, Hearing([*between, *self._preflight()])]
         verdict = reach_verdict(self._sources.members, hearings, self._sources.unread)
+        self.excesses = excesses_behind_verdict(self._sources.members, hearings)
         slow = {(rank.rank, rank.path) for rank in verdict.ranks if rank.slow}
         names = {m.name for m in self._sources.members if (m.rank.number, str(m.place)) in slow}
         told = [trouble for trouble in troubles if tells_all_troubles or trouble.rank_name in names]

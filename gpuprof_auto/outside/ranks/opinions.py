@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,14 @@ LOGS, TRACES, PREFLIGHT = "step logs", "traces", "preflight"
 TOO_FEW = f"too few steps, or too noisy: it takes at least {FEWEST_STEPS} that agree"
 
 _LEAST_MORE_LOAD = 0.04
+
+
+class Excess(NamedTuple):
+    """How much later than its peers a rank was, by step."""
+
+    numbers: Column
+    late_ns: Column
+    step_ns: Column
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,7 @@ class Hearing:
 
     opinions: list[Opinion] = field(default_factory=list)
     rotating_ns: float | None = None
+    excesses: dict[Member, Excess] = field(default_factory=dict)
 
 
 def not_slow(member: Member, source: str, late: Lateness, doubt: str | None = None) -> Opinion:

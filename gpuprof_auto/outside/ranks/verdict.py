@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpuprof_auto.outside.evidence.members import Member
-from gpuprof_auto.outside.ranks.opinions import LOGS, PREFLIGHT, TRACES, Hearing, Opinion
+from gpuprof_auto.outside.ranks.opinions import LOGS, PREFLIGHT, TRACES, Excess, Hearing, Opinion
 from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.tables import Cell, Table
 from gpuprof_auto.outside.words import as_ranges, counted, in_ms
@@ -72,11 +72,7 @@ class Verdict:
 
 
 def reach_verdict(members: list[Member], hearings: list[Hearing], unread: Sequence[Path] = ()) -> Verdict:
-    about = defaultdict(list)
-    for opinion in (opinion for hearing in hearings for opinion in hearing.opinions):
-        about[opinion.member].append(opinion)
-    final = [_weigh(about[member] or [Opinion(member, "", doubt=_NO_PEER)]) for member in members]
-    final.sort(key=lambda opinion: (not opinion.is_slow, -opinion.share))
+    final = _final_opinions(members, hearings)
     slow, doubtful = [o for o in final if o.is_slow], [o for o in final if o.doubt]
     rotating_ns = max((hearing.rotating_ns or 0 for hearing in hearings), default=0)
     next_step: str | None = None
@@ -113,6 +109,24 @@ def reach_verdict(members: list[Member], hearings: list[Hearing], unread: Sequen
     return Verdict(
         verdict, sentences, next_step, round(rotating_ns / 1e6, 4) or None, list(map(_entry, final))
     )
+
+
+def excesses_behind_verdict(members: list[Member], hearings: list[Hearing]) -> dict[Member, Excess]:
+    """From the kind of evidence that put the first suspect first. Empty unless that went step by step."""
+    for first in _final_opinions(members, hearings)[:1]:
+        alike = [h for h in hearings if h.excesses and h.opinions[0].source == first.source]
+        if deciding := [h for h in alike if any(opinion is first for opinion in h.opinions)]:
+            return {member: own for h in (*alike, *deciding) for member, own in h.excesses.items()}
+    return {}
+
+
+def _final_opinions(members: list[Member], hearings: list[Hearing]) -> list[Opinion]:
+    """One for each member, the most suspect first."""
+    about = defaultdict(list)
+    for opinion in (opinion for hearing in hearings for opinion in hearing.opinions):
+        about[opinion.member].append(opinion)
+    final = [_weigh(about[member] or [Opinion(member, "", doubt=_NO_PEER)]) for member in members]
+    return sorted(final, key=lambda opinion: (not opinion.is_slow, -opinion.share))
 
 
 def _weigh(opinions: list[Opinion]) -> Opinion:

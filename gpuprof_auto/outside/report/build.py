@@ -1,4 +1,4 @@
-"""The report: the JSON as it is printed, and what the charts need beside it."""
+"""The report: the JSON as it is printed, and what the page needs beside it."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import Activity, Logged, Traced
 from gpuprof_auto.outside.evidence.members import Leaders, Member
-from gpuprof_auto.outside.evidence.sources import TraceFile
+from gpuprof_auto.outside.evidence.sources import Sources, TraceFile
 from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.finish.manifest import Phase
 from gpuprof_auto.outside.hangs.history import hangs_of
@@ -19,17 +19,18 @@ from gpuprof_auto.outside.history.coverage import Coverage, Covered
 from gpuprof_auto.outside.history.summary import Summary
 from gpuprof_auto.outside.history.text import change_finding, history_findings
 from gpuprof_auto.outside.ranks.jury import Jury
+from gpuprof_auto.outside.ranks.opinions import Excess
 from gpuprof_auto.outside.ranks.verdict import Verdict
 from gpuprof_auto.outside.report.costs import CaptureCost, FrontEndPauses, cost_of_capture, front_end_pauses
-from gpuprof_auto.outside.report.finding import Finding
+from gpuprof_auto.outside.report.finding import Finding, share_of
 from gpuprof_auto.outside.report.findings import find
-from gpuprof_auto.outside.report.heat import HeatMap
 from gpuprof_auto.outside.report.limits import Given, Limit, Limits
 from gpuprof_auto.outside.report.shares import Condition, as_felt
 from gpuprof_auto.outside.report.stages import Stage, describe_stages
 from gpuprof_auto.outside.report.stalls import Stall, StallGroup, group_stalls, list_stalls, with_gpu
 from gpuprof_auto.outside.report.work import Work, describe_work
 from gpuprof_auto.outside.requests.answer import Requests, describe_requests
+from gpuprof_auto.outside.requests.parts import PARTS
 from gpuprof_auto.outside.requests.served import Served
 from gpuprof_auto.outside.stalls.blame import StallFinder
 from gpuprof_auto.outside.startup import Startup, read_startup
@@ -66,14 +67,17 @@ class Report:
 
 @dataclass
 class Series:
+    sources: Sources
+    given: Given
     leaders: list[Activity] = field(default_factory=list)  # of one rank for each replica
-    heat: HeatMap = field(default_factory=HeatMap)
+    traces: list[Traced] = field(default_factory=list)
+    excesses: dict[Member, Excess] = field(default_factory=dict)  # by which the ranks were judged
     served: Served | None = None
     summaries: list[Summary] = field(default_factory=list)
 
 
 def build_report(coverage: Coverage, given: Given | None = None) -> tuple[Report, Series]:
-    report, series = _Builder(coverage).build(given or Given())
+    report, series = _Builder(coverage, given or Given()).build()
     history, change = coverage.history, find_change(coverage.summaries)
     series.summaries = coverage.summaries if history or change else []
     earlier = [*([change_finding(change)] if change else ()), *(history_findings(history) if history else ())]
@@ -83,7 +87,12 @@ def build_report(coverage: Coverage, given: Given | None = None) -> tuple[Report
     if history and not earlier and not findings:
         steps = sum(stage.steps for stage in history.stages.values())
         findings = [
-            Finding("healthy", f"Healthy: nothing stands out in the summaries of {steps:,} steps.", None)
+            Finding(
+                "healthy",
+                f"Healthy: nothing stands out in the summaries of {steps:,} steps.",
+                None,
+                "Nothing stands out",
+            )
         ]
     hangs = [finding for finding in findings if finding.kind == "hang"]
     findings = [*hangs, *earlier, *(finding for finding in findings if finding not in hangs)]
@@ -93,9 +102,9 @@ def build_report(coverage: Coverage, given: Given | None = None) -> tuple[Report
 
 
 class _Builder:
-    def __init__(self, coverage: Coverage) -> None:
+    def __init__(self, coverage: Coverage, given: Given) -> None:
         self._coverage, sources = coverage, coverage.sources
-        self._sources, self._jury, self._series = sources, Jury(sources), Series()
+        self._sources, self._jury, self._series = sources, Jury(sources), Series(sources, given)
         self._finder = StallFinder()
         self._step_counts: Counter[Member] = Counter()
         self._logged: set[Member] = set()
@@ -109,8 +118,8 @@ class _Builder:
         ]
         self._costs = [cost_of_capture(capture, None) for _, capture in self._captures]
 
-    def build(self, given: Given) -> tuple[Report, Series]:
-        sources, leaders = self._sources, self._series.leaders
+    def build(self) -> tuple[Report, Series]:
+        sources, leaders, given = self._sources, self._series.leaders, self._series.given
         for logged in sources.logs():
             self._add_log(logged)
         logs = [leader for leader in leaders if isinstance(leader, Logged)]
@@ -135,6 +144,7 @@ class _Builder:
             if len(sources.members) > 1 and (leaders or traces or not history)
             else None
         )
+        self._series.traces, self._series.excesses = traces, self._jury.excesses
         steps = Steps.join([leader.steps for leader in leaders]) if leaders else None
         shared = [
             numbers for member, numbers in self._finder.prefills.items() if member.rank.shares_collectives
@@ -153,6 +163,7 @@ class _Builder:
                 shared_prefills,
                 limits,
                 requests.tails if requests else [],
+                _shares_of_parts(served) if requests else {},
                 hangs,
                 troubles,
             ),
@@ -196,7 +207,6 @@ class _Builder:
             logged, not isinstance(activity, Traced) or activity.lacks_kernels.mean() <= _MOST_LACKING
         )
         self._step_counts[member] += len(steps)
-        self._series.heat.add(activity)
         if self._leaders.includes(activity.member):
             self._series.leaders.append(activity)
 
@@ -206,6 +216,11 @@ class _Builder:
             for log in logs
             if log.overwritten and not self._coverage.history
         ]
+
+
+def _shares_of_parts(served: Served) -> dict[str, float]:
+    parts_ns = served.parts_ns.sum(axis=1)
+    return {part: share_of(ns, parts_ns.sum()) for part, ns in zip(PARTS, parts_ns, strict=True)}
 
 
 def _what_is_left(log: Logged) -> str:

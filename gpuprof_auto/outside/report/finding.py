@@ -6,10 +6,25 @@ FEWEST_STEPS = 4
 
 
 @dataclass(frozen=True)
+class Moment:
+    time: str | None  # None where the input has no clock
+    step: int | None
+    duration_ms: float
+
+
+@dataclass(frozen=True)
 class Finding:
     kind: str
     sentence: str
     next_step: str | None
+    headline: str  # a few words, the cause first
+    cost_share: float | None = None  # of the time; None where it is not measured
+    stage: str | None = None
+    moment: Moment | None = None
+
+
+def share_of(lost_ms: float, total_ms: float) -> float:
+    return round(min(float(lost_ms) / max(float(total_ms), 1e-9), 1.0), 4)
 
 
 def capture_command(stage: str) -> str:

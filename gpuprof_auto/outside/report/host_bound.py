@@ -9,9 +9,9 @@ from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.spans import BETWEEN_STEPS, IN_STEP, place_of
 from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.report.finding import FEWEST_STEPS, Finding, capture_command
-from gpuprof_auto.outside.report.stages import Stage
+from gpuprof_auto.outside.report.stages import Stage, share_of_stage
 from gpuprof_auto.outside.report.work import Gpu, Work, one_step_of
-from gpuprof_auto.outside.words import in_ms
+from gpuprof_auto.outside.words import in_time
 from gpuprof_auto.settings.windows import STAGES
 
 _HOST_BOUND_SHARE = 0.2
@@ -28,13 +28,16 @@ def host_bound(
     own = steps[steps.stage == STAGES.index(name)] if steps and name else None
     logged: list[Finding] = []
     if own and len(own) >= FEWEST_STEPS and not stages[name].profiled:
-        logged = list(_by_the_log(own, name, stages[name], _whole_gpu(work.get(name)), roles))
+        logged = list(_by_the_log(own, name, stages, _whole_gpu(work.get(name)), roles))
     if logged and logged[0].kind == "host_bound":
         return logged
-    return list(_by_the_traces(work, own)) or logged
+    return list(_by_the_traces(work, own, stages)) or logged
 
 
-def _by_the_log(steps: Steps, name: str, stage: Stage, gpu: Gpu | None, roles: Roles) -> Iterator[Finding]:
+def _by_the_log(
+    steps: Steps, name: str, stages: Mapping[str, Stage], gpu: Gpu | None, roles: Roles
+) -> Iterator[Finding]:
+    stage = stages[name]
     has_gpu = bool(np.median(steps.device_ns) > 0)
     timed = steps[steps.device_ns > 0] if has_gpu else steps
     idle_ns = timed.cycle_ns - (timed.device_ns if has_gpu else timed.time_ns)
@@ -54,17 +57,20 @@ def _by_the_log(steps: Steps, name: str, stage: Stage, gpu: Gpu | None, roles: R
         )
         yield Finding(
             "host_bound",
-            f"{subject}: {what} {share:.0%} of a step, {in_ms(np.median(idle_ns))}."
+            f"{subject}: {what} {share:.0%} of a step, {in_time(np.median(idle_ns))}."
             + (_owners_in_trace(gpu) if gpu else _owner(around)),
             f"{_shorten(steps) if has_gpu else 'Shorten that code'}. To see inside it: {command}",
+            f"Host code keeps the {'GPU' if has_gpu else 'model'} waiting in {name}",
+            round(float(share) * share_of_stage(stages, name), 4),
         )
     elif keeps_up and forward:  # an engine's forward only launches
-        launching = f"{in_ms(np.median(timed.time_ns - timed.tail_ns))} to launch a step"
+        launching = f"{in_time(np.median(timed.time_ns - timed.tail_ns))} to launch a step"
         idle = f" Under the profiler it was idle for {gpu.idle_share:.0%}." if gpu else ""
         yield Finding(
             "host_bound",
             f"{subject}: the host takes {launching}, and the GPU keeps up with it.{idle}",
             f"{_shorten(steps)}." + f" Only a capture shows how long the GPU is idle: {command}" * (not gpu),
+            f"Launches from the host set the pace of {name}",
         )
     elif keeps_up:
         yield Finding(
@@ -72,6 +78,7 @@ def _by_the_log(steps: Steps, name: str, stage: Stage, gpu: Gpu | None, roles: R
             f"The GPU ends each {name} step when the host does. Either the host waits for it within the"
             " step, or it waits for the host's launches.",
             f"Only a capture can tell which: {command}",
+            "How busy the GPU is takes a capture to tell",
         )
 
 
@@ -82,22 +89,35 @@ def _without_the_wait(ms_by_span: dict[str, float], tail_ms: float, roles: Roles
     return {span: max(ms - tail_ms, 0) if span == longest else ms for span, ms in ms_by_span.items()}
 
 
-def _by_the_traces(work: Mapping[str, Work], steps: Steps | None) -> Iterator[Finding]:
+def _by_the_traces(
+    work: Mapping[str, Work], steps: Steps | None, stages: Mapping[str, Stage]
+) -> Iterator[Finding]:
     stage = "decode" if "decode" in work else next(iter(work), "")
     gpu = _whole_gpu(work.get(stage))
     if not gpu or gpu.idle_share < _HOST_BOUND_SHARE:
         return
     idle = f"the GPU is idle for {gpu.idle_share:.0%} of {one_step_of(stage)}"
+    cost_share = round(gpu.idle_share * share_of_stage(stages, stage), 4)
     if 2 * sum(_idle_for_the_host(gpu).values()) >= gpu.idle_ms:
         advice = (
             f"{_shorten(steps, work[stage])}. A profiler slows the host; gpuprof-run --light does so less."
         )
-        yield Finding("host_bound", f"Host-bound while profiled: {idle}.{_owners_in_trace(gpu)}", advice)
+        yield Finding(
+            "host_bound",
+            f"Host-bound while profiled: {idle}.{_owners_in_trace(gpu)}",
+            advice,
+            "Host code leaves the GPU idle, under the profiler",
+            cost_share,
+            stage,
+        )
     else:
         yield Finding(
             "gpu_idle",
             f"By the trace, {idle}, yet the host was waiting for it.{_owner(gpu.idle_ms_by_span)}",
             "It may have run work from before the trace began, or another process's: capture more steps.",
+            "Work that the trace lacks may have held the GPU",
+            cost_share,
+            stage,
         )
 
 
@@ -112,7 +132,7 @@ def _owners_in_trace(gpu: Gpu) -> str:
     is_in_a_span = max(by_span, key=by_span.__getitem__, default=IN_STEP) not in (IN_STEP, BETWEEN_STEPS)
     if 2 * sum(ms for _, ms in code) < sum(by_span.values()):
         return _owner(by_span) if is_in_a_span else _UNMARKED
-    named = ", ".join(f"{name} ({in_ms(ms * 1e6)})" for name, ms in code[:_MOST_OWNERS])
+    named = ", ".join(f"{name} ({in_time(ms * 1e6)})" for name, ms in code[:_MOST_OWNERS])
     return f"{_owner(by_span) if is_in_a_span else ''} Meanwhile the host was longest in {named}."
 
 
@@ -133,4 +153,4 @@ def _owner(ms_by_span: Mapping[str, float]) -> str:
     if not ms_by_span:
         return ""
     span = max(ms_by_span, key=ms_by_span.__getitem__)
-    return f" The largest part, {in_ms(ms_by_span[span] * 1e6)}, is {place_of(span)}."
+    return f" The largest part, {in_time(ms_by_span[span] * 1e6)}, is {place_of(span)}."

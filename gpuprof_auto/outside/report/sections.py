@@ -1,4 +1,4 @@
-"""The report as tables, which the terminal and the page share."""
+"""The report as tables for the terminal."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -7,6 +7,7 @@ from gpuprof_auto.outside.finish.manifest import Phase
 from gpuprof_auto.outside.history import text as history
 from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.report.build import Report
+from gpuprof_auto.outside.report.phases import slowest_phases
 from gpuprof_auto.outside.report.stages import Sizes
 from gpuprof_auto.outside.report.work import WHOLE_TRACE, Kernel, Work, one_step_of
 from gpuprof_auto.outside.tables import Cell, Table
@@ -177,6 +178,10 @@ def file_table(report: Report) -> Table:
     )
 
 
+def _count(mean: float) -> int | float:
+    return int(mean) if mean == int(mean) else mean
+
+
 def _sizes(sizes: Sizes) -> str:
     return str(sizes.p50) + f" ({sizes.least}-{sizes.most})" * (sizes.least < sizes.most)
 
@@ -199,7 +204,7 @@ def _operator_table(place: str, work: Work) -> Table:
         [
             [
                 o.name,
-                o.kernels_per_step,
+                _count(o.kernels_per_step),
                 o.ms_per_step,
                 100 * o.ms_per_step / total_ms,
                 next(iter(o.ms_by_shapes), None),
@@ -218,7 +223,7 @@ def _kernel_table(title: str, kernels: list[Kernel], work: Work) -> Table:
             [
                 k.short_name,
                 k.kind,
-                k.calls_per_step,
+                _count(k.calls_per_step),
                 k.ms_per_step,
                 100 * k.ms_per_step / total_ms,
                 k.operator,
@@ -229,17 +234,8 @@ def _kernel_table(title: str, kernels: list[Kernel], work: Work) -> Table:
 
 
 def _phase_table(phases: list[Phase]) -> Table:
-    def seconds(own: list[Phase]) -> float:
-        return sum(phase.duration_ms or 0 for phase in own) / 1000
-
-    rows: list[list[Cell]] = []
-    for alike in partition(phases, lambda phase: phase.name):
-        slowest = max(partition(alike, lambda phase: phase.rank), key=seconds)
-        taken_gb = -sum(phase.freed_bytes or 0 for phase in slowest) / 1e9
-        name = slowest[0].name + " (never ended)" * any(phase.duration_ms is None for phase in alike)
-        rows.append([name, slowest[0].rank, len(slowest), seconds(slowest), taken_gb or None])
     return Table(
         "Phases, and the memory that they took",
         ["phase", "slowest rank", "times", "seconds", "GB taken"],
-        rows,
+        [[p.name, p.rank, p.times, p.duration_ms / 1000, p.taken_gb] for p in slowest_phases(phases)],
     )

@@ -1,6 +1,6 @@
 """The figures of each stage."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,6 +41,12 @@ def describe_stages(activities: Sequence[Activity]) -> dict[str, Stage]:
         if chosen := [activity for activity in having if isinstance(activity, Logged)] or having:
             stages[name] = _describe(chosen, [_of_stage(activity.steps, code) for activity in chosen])
     return stages
+
+
+def share_of_stage(stages: Mapping[str, Stage], name: str) -> float:
+    """Of the time. A trace that marks no steps is all that there is."""
+    total_ms = sum(stage.total_ms for stage in stages.values())
+    return stages[name].total_ms / total_ms if name in stages and total_ms else 1.0
 
 
 def _describe(activities: Sequence[Activity], of_stage: list[Column]) -> Stage:

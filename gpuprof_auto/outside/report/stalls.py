@@ -10,13 +10,29 @@ from gpuprof_auto.outside.evidence.members import Member
 from gpuprof_auto.outside.health.answer import Gpus
 from gpuprof_auto.outside.period import Period
 from gpuprof_auto.outside.ranks.peers import partition
+from gpuprof_auto.outside.report.finding import Moment
 from gpuprof_auto.outside.stalls.detect import Stalled
-from gpuprof_auto.outside.tables import format_cell
 from gpuprof_auto.outside.traces.columns import Column
-from gpuprof_auto.outside.words import as_ms, as_ranges, as_time
+from gpuprof_auto.outside.words import as_ms, as_ranges, as_time, in_time
 from gpuprof_auto.settings.windows import STAGES
 
 MOST_LISTED = 1000  # of each cause
+
+_CAUSES = {
+    "gc": "garbage collection",
+    "compile": "compilation",
+    "cpu_starved": "waiting for a core",
+    "stopped": "a stopped process",
+    "cache_full": "a full KV cache",
+    "capture": "a capture",
+    "waiting": "waiting for a rank",
+    "unknown": "an unknown cause",
+    "hang": "a hang",
+}
+
+
+def name_of_cause(cause: str) -> str:
+    return _CAUSES.get(cause, cause)
 
 
 @dataclass(frozen=True)
@@ -35,14 +51,18 @@ class Stall:
     parts_ms: dict[str, float]  # the lost time by cause, the largest first
     gpu: str | None = None  # one whose clock fell meanwhile
 
+    @property
+    def moment(self) -> Moment:
+        return Moment(self.time, self.step, self.duration_ms)
+
     def describe(self) -> str:
         when = f"{datetime.fromisoformat(self.time):%H:%M:%S}, " if self.time else ""
         parts = ", ".join(
-            f"{cause.replace('_', ' ')} {format_cell(ms)} ms" for cause, ms in self.parts_ms.items()
+            f"{name_of_cause(cause)} {in_time(ms * 1e6)}" for cause, ms in self.parts_ms.items()
         )
         return (
-            f"{when}step {self.step}, rank {self.rank}: {format_cell(self.duration_ms)} ms"
-            f" against {format_cell(self.expected_ms)} expected;"
+            f"{when}step {self.step}, rank {self.rank}: {in_time(self.duration_ms * 1e6)}"
+            f" against {in_time(self.expected_ms * 1e6)} expected;"
             f" {self.detail}{f', while {self.gpu}' if self.gpu else ''}"
         ) + f" (lost to {parts})" * (len(self.parts_ms) > 1)
 
@@ -58,7 +78,9 @@ class StallGroup:
     longest: Stall
 
     def describe(self) -> str:
-        repeats = [f"the longest of {self.count:,}, which lost {self.lost_ms:,.0f} ms"] * (self.count > 1)
+        repeats = [f"the longest of {self.count:,}, which lost {in_time(self.lost_ms * 1e6)}"] * (
+            self.count > 1
+        )
         repeats += [f"on ranks {as_ranges(self.ranks)}"] * (len(self.ranks) > 1)
         return self.longest.describe() + f" ({'; '.join(repeats)})" * bool(repeats)
 

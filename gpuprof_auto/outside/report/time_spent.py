@@ -7,7 +7,7 @@ from gpuprof_auto.outside.evidence.kinds import COMMUNICATION
 from gpuprof_auto.outside.report.finding import Finding, capture_command
 from gpuprof_auto.outside.report.limits import MEMORY, Limit
 from gpuprof_auto.outside.report.work import WHOLE_TRACE, Work, one_step_of
-from gpuprof_auto.outside.words import in_ms
+from gpuprof_auto.outside.words import capitalized, in_time
 
 _MOST_KINDS = 3
 _MOST_UNNAMED = 0.5  # of the time in kernels
@@ -33,7 +33,13 @@ def time_spent(work: Mapping[str, Work], limits: list[Limit]) -> Iterator[Findin
             sentence = (
                 f"A {limit.stage} step needs {_bytes(limit)} and {_flops(limit)}, but its limit is not known."
             )
-            yield Finding("limit_unknown", sentence, f"{limit.notes[0][0].upper()}{limit.notes[0][1:]}.")
+            yield Finding(
+                "limit_unknown",
+                sentence,
+                f"{capitalized(limit.notes[0])}.",
+                f"The limit of {limit.stage} is not known",
+                stage=limit.stage,
+            )
 
 
 def _by_kind(stage: str, work: Work, has_limit: bool) -> Finding:
@@ -43,16 +49,12 @@ def _by_kind(stage: str, work: Work, has_limit: bool) -> Finding:
         for kind, ms in islice(work.ms_by_kind.items(), _MOST_KINDS)
     )
     if work.gpu is None:
-        opening = f"Operators take {in_ms(total_ms * 1e6)} of {place}"
+        opening = f"Operators take {in_time(total_ms * 1e6)} of {place}"
     elif work.lacks_kernels:
-        opening = (
-            f"Kernels are missing from the trace; those that are left take {in_ms(total_ms * 1e6)} of {place}"
-        )
+        opening = f"Kernels are missing from the trace; those that are left take {in_time(total_ms * 1e6)} of {place}"
     else:
         whole_ms = work.gpu.busy_ms + work.gpu.idle_ms
-        opening = (
-            f"The GPU is busy for {in_ms(work.gpu.busy_ms * 1e6)} of the {in_ms(whole_ms * 1e6)} of {place}"
-        )
+        opening = f"The GPU is busy for {in_time(work.gpu.busy_ms * 1e6)} of the {in_time(whole_ms * 1e6)} of {place}"
     has_operators = sum(operator.ms_per_step for operator in work.operators) > _MOST_UNNAMED * total_ms
     noun, name, ms = (
         "kernel" if work.gpu else "operator",
@@ -72,8 +74,10 @@ def _by_kind(stage: str, work: Work, has_limit: bool) -> Finding:
         ]
     if work.gpu and not has_limit and stage not in (WHOLE_TRACE, "other"):
         next_steps.append("For its distance to the hardware's limit, give --model CONFIG.")
-    sentence = f"{opening}: {kinds}. The longest {noun} is {_shortened(name)}, with {in_ms(ms * 1e6)}."
-    return Finding("time_spent", sentence, " ".join(next_steps))
+    sentence = f"{opening}: {kinds}. The longest {noun} is {_shortened(name)}, with {in_time(ms * 1e6)}."
+    kind, ms = next(iter(work.ms_by_kind.items()))
+    headline = f"{capitalized(_WORDS.get(kind, kind))} is {ms / total_ms:.0%} of the work in {place}"
+    return Finding("time_spent", sentence, " ".join(next_steps), headline, stage=stage)
 
 
 def _distance(limit: Limit, work: Work | None) -> Finding:
@@ -85,8 +89,8 @@ def _distance(limit: Limit, work: Work | None) -> Finding:
     )
     device, least, took = (
         limit.device or "the device",
-        in_ms(limit.least_ms * 1e6),
-        in_ms(limit.measured_ms * 1e6),
+        in_time(limit.least_ms * 1e6),
+        in_time(limit.measured_ms * 1e6),
     )
     sentences = [
         f"{limit.stage.capitalize()} reaches {limit.share_of_peak:.0%} of the {peak} of {device}:"
@@ -97,9 +101,7 @@ def _distance(limit: Limit, work: Work | None) -> Finding:
         if work and (ms := work.ms_by_kind.get(kind)):
             to_win_ms[kind], word = ms * (1 - share), _WORDS.get(kind, kind)
             of_step = ms / sum(work.ms_by_kind.values())
-            sentences.append(
-                f"{word[0].upper()}{word[1:]} is {of_step:.0%} of it, at {share:.0%} of its own limit."
-            )
+            sentences.append(f"{capitalized(word)} is {of_step:.0%} of it, at {share:.0%} of its own limit.")
     if limit.notes:
         sentences.append(f"Note that {'; '.join(limit.notes)}.")
     if limit.share_of_peak >= _NEAR_THE_LIMIT:
@@ -107,7 +109,7 @@ def _distance(limit: Limit, work: Work | None) -> Finding:
     elif to_win_ms:
         kind = max(to_win_ms, key=to_win_ms.__getitem__)
         next_steps.append(
-            f"Tuning {_WORDS.get(kind, kind)} can win most: up to {in_ms(to_win_ms[kind] * 1e6)} a step."
+            f"Tuning {_WORDS.get(kind, kind)} can win most: up to {in_time(to_win_ms[kind] * 1e6)} a step."
         )
     elif work is None:
         next_steps.append(f"To see which kernels take the rest: {capture_command(limit.stage)}")
@@ -115,7 +117,8 @@ def _distance(limit: Limit, work: Work | None) -> Finding:
         next_steps.insert(
             0, f"At the same share of peak, twice the batch would give {gain:.1f} times the tokens/s."
         )
-    return Finding("limit", " ".join(sentences), " ".join(next_steps) or None)
+    headline = f"{capitalized(peak)} bounds {limit.stage}, which reaches {limit.share_of_peak:.0%} of it"
+    return Finding("limit", " ".join(sentences), " ".join(next_steps) or None, headline, stage=limit.stage)
 
 
 def _bytes(limit: Limit) -> str:

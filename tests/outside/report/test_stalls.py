@@ -70,7 +70,7 @@ def test_real_stalls_get_their_causes(project):
     assert "capture" in {stalls[step]["cause"] for step in (60, 61) if step in stalls}
     assert "wait_for_the_tokenizer" in stalls[40]["stack"].splitlines()[0]
     assert (stalls[20]["between_steps"], stalls[50]["between_steps"]) == (False, True)
-    line = r"\d\d:\d\d:\d\d, step [25]0, rank 0: [\d.,]+ ms against [\d.]+ expected; generation-2 GC"
+    line = r"\d\d:\d\d:\d\d, step [25]0, rank 0: [\d.]+ m?s against [\d.]+ ms expected; generation-2 GC"
     assert re.search(rf"{line} \(the longest of 2", run.gpuprof("report").stdout)
 
 

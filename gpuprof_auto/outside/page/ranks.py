@@ -1,0 +1,135 @@
+"""Who is waited for. Both pictures show the figures by which the verdict was reached, and no others."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gpuprof_auto.outside.evidence.members import Member
+from gpuprof_auto.outside.page.blocks import (
+    Cell,
+    Chart,
+    Link,
+    Section,
+    Table,
+    bar,
+    duration,
+    in_units,
+    percent,
+)
+from gpuprof_auto.outside.page.plots import as_label, axis, heat_of_losses, height_of_rows, rows_axis
+from gpuprof_auto.outside.ranks.opinions import Excess
+from gpuprof_auto.outside.ranks.peers import partition
+from gpuprof_auto.outside.ranks.verdict import RankVerdict, Verdict
+from gpuprof_auto.outside.report.build import Series
+from gpuprof_auto.outside.traces.columns import Column
+
+_MOST_COLUMNS, _FEWEST_COLUMNS, _LEAST_STEPS_IN_A_COLUMN = 120, 16, 8
+_FULL_SHARE = 0.3
+_EXTREME_STEPS, _MOST_EXTREMES = 5, 20  # a wait as long as so many usual steps is marked
+_CAUSES = {"device": "its GPU", "host": "its host", "load": "its load"}
+
+
+def rank_section(verdict: Verdict, series: Series) -> Section:
+    blocks: list[Table | Chart] = [_lateness(series.excesses)] if series.excesses else []
+    return Section("ranks", "Ranks", [*blocks, _suspects(verdict, series)], verdict.lines())
+
+
+def link_to_slowest(verdict: Verdict, series: Series) -> Link:
+    worst = verdict.ranks[0]
+    excess = next((own for member, own in series.excesses.items() if _is_of(member, worst)), None)
+    step = (
+        int(excess.numbers[excess.late_ns.argmax()])
+        if excess and worst.pattern == "rare"
+        else worst.since_step
+    )
+    return Link("#lateness", None if step is None else (step - 0.5, step + 0.5))
+
+
+def _is_of(member: Member, rank: RankVerdict) -> bool:
+    return (
+        member.rank.number == rank.rank
+        and str(member.place) == rank.path
+        and (not member.is_named or member.rank.label == rank.label)
+    )
+
+
+def _suspects(verdict: Verdict, series: Series) -> Table:
+    members, communication_ms = series.sources.members, _communication_ms(series)
+    most = max(_FULL_SHARE, *(rank.excess_share for rank in verdict.ranks))
+    rows = []
+    for rank in verdict.ranks:
+        member = next(one for one in members if _is_of(one, rank))
+        rows.append(
+            [
+                Cell(member.name, aside=rank.host, more=rank.evidence),
+                Cell(f"slow: {_CAUSES.get(rank.cause or '', 'cause unknown')}" if rank.slow else ""),
+                duration(rank.cost_ms_per_step or None),
+                duration(communication_ms.get(member)),
+                percent(rank.excess_share),
+                bar(max(rank.excess_share, 0) / most, "lost" if rank.slow else "other"),
+            ]
+        )
+    headers = ["Rank", "Verdict", "Cost a step", "In collectives, a step", "Behind its peers", ""]
+    note = "A rank that the others wait for spends least time in collectives." if communication_ms else ""
+    return Table("suspects", "Ranks, the most suspect first", headers, rows, note)
+
+
+def _communication_ms(series: Series) -> dict[Member, float]:
+    found = {}
+    for own in partition(series.traces, lambda trace: trace.member):
+        times_ns = np.concatenate([[], *(t.gpu.communication_ns for t in own if t.gpu and t.has_steps)])
+        if times_ns.any():
+            found[own[0].member] = float(times_ns.mean()) / 1e6
+    return found
+
+
+def _lateness(excesses: Mapping[Member, Excess]) -> Chart:
+    members = sorted(excesses, key=lambda member: member.order)
+    numbers = np.unique(np.concatenate([excess.numbers for excess in excesses.values()]))
+    count = int(np.clip(len(numbers) // _LEAST_STEPS_IN_A_COLUMN, _FEWEST_COLUMNS, _MOST_COLUMNS))
+    firsts = np.unique(numbers[np.arange(count) * len(numbers) // count])
+    edges = (np.r_[firsts, numbers[-1] + 1] - 0.5).tolist()
+    cells = heat_of_losses(edges, [_shares(excesses[member], firsts) for member in members], _FULL_SHARE)
+    cells["hovertemplate"] = "around step %{x:,.0f}: late by %{z:.1%} of the time<extra></extra>"
+    extremes = _extremes(members, excesses)
+    layout = {
+        "height": height_of_rows(len(members)),
+        "xaxis": axis("step", tickformat=",d", showgrid=False, range=[edges[0], edges[-1]]),
+        "yaxis": rows_axis([member.name for member in members]),
+    }
+    note = "The share of the time by which each rank was later than its peers, so that they waited for it."
+    if extremes["x"]:
+        note += f" Diamonds are the longest single waits, at most {_MOST_EXTREMES}."
+    least_span = 12 * (edges[-1] - edges[0]) / len(firsts)
+    title = "Who is waited for"
+    return Chart("lateness", title, [cells, extremes], layout, note, duration_axes=(), least_span=least_span)
+
+
+def _shares(excess: Excess, firsts: Column) -> list[float | None]:
+    """Sums, in which noise cancels and one long wait does not."""
+    column = np.searchsorted(firsts, excess.numbers, "right") - 1
+    late_ns, whole_ns = (np.bincount(column, ns, len(firsts)) for ns in (excess.late_ns, excess.step_ns))
+    return [
+        round(min(max(late / whole, 0), 1), 3) if whole else None
+        for late, whole in zip(late_ns.tolist(), whole_ns.tolist(), strict=True)
+    ]
+
+
+def _extremes(members: list[Member], excesses: Mapping[Member, Excess]) -> dict[str, Any]:
+    found = []
+    for row, excess in enumerate(excesses[member] for member in members):
+        long = np.flatnonzero(excess.late_ns >= _EXTREME_STEPS * np.median(excess.step_ns))
+        for at in long[np.argsort(-excess.late_ns[long])[:_MOST_EXTREMES]]:
+            found.append((float(excess.late_ns[at]) / 1e6, row, int(excess.numbers[at])))
+    found = sorted(found, reverse=True)[:_MOST_EXTREMES]
+    return {
+        "mode": "markers",
+        "marker": {"symbol": "diamond", "size": 11, "color": "lost", "line": {"color": "ink", "width": 1.5}},
+        "x": [step for _, _, step in found],
+        "y": [row for _, row, _ in found],
+        "hovertext": [
+            f"step {step:,}: its peers waited {in_units(ms)} for {as_label(members[row].name)}"
+            for ms, row, step in found
+        ],
+    }
