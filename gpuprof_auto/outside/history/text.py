@@ -42,7 +42,7 @@ def history_findings(history: History) -> Iterator[Finding]:
                 f" {in_time(group.lost_ms * 1e6)}, {share:.1%} of the time."
                 + (f" The longest: {day}{longest.describe()}." if longest else ""),
                 AFTER_STALLS.get(group.cause),
-                f"{capitalized(name_of_cause(group.cause))} cost {in_time(group.lost_ms * 1e6)} over the whole period",
+                f"{capitalized(name_of_cause(group.cause))} cost {in_time(group.lost_ms * 1e6)} in all",
                 share,
                 moment=longest.moment if longest else None,
             )

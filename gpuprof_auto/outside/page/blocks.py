@@ -1,10 +1,13 @@
 """What a page is made of. A colour is the name of one in page.css, where each has one meaning."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpuprof_auto.outside.words import in_time
+
+_FRAME = re.compile(r"/([^/]+/[^/]+\.py\(\d+\): [^/]+)$")
 
 Place = str | float  # on a chart's x axis: a local time, or a number
 
@@ -118,12 +121,23 @@ def in_units(ms: float) -> str:
 
 
 def shares_table(
-    id: str, title: str, noun: str, times_ms: Mapping[str, float], colour: str, total_ms: float | None = None
+    id: str, title: str, noun: str, times_ms: Mapping[str, float], colour: str, total_ms: float | None
 ) -> Table:
-    """The longest first, each with its share of the total."""
-    total_ms, longest_ms = total_ms or sum(times_ms.values()) or 1, max(times_ms.values(), default=0) or 1
+    """The longest first, each with its share of the total if there is one."""
+    longest_ms = max(times_ms.values(), default=0) or 1
     rows = [
-        [Cell(name), duration(ms), percent(ms / total_ms), bar(ms / longest_ms, colour)]
+        [
+            _name(name),
+            duration(ms),
+            percent(ms / total_ms if total_ms else None),
+            bar(ms / longest_ms, colour),
+        ]
         for name, ms in sorted(times_ms.items(), key=lambda item: -item[1])
     ]
     return Table(id, title, [noun, "Time", "Share", ""], rows, is_half=True, first_rows=8)
+
+
+def _name(name: str) -> Cell:
+    """A Python frame goes by its file and the folder of that."""
+    frame = _FRAME.search(name)
+    return Cell(frame[1], more=name) if frame else Cell(name)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from gpuprof_auto.outside.page import history, ranks, steps
 from gpuprof_auto.outside.page.blocks import Link, in_percent, in_units
 from gpuprof_auto.outside.page.work import id_of
+from gpuprof_auto.outside.ranks.verdict import HEALTHY, SLOW_RANK
 from gpuprof_auto.outside.report.build import Report, Series
 from gpuprof_auto.outside.report.finding import Finding
 
@@ -31,7 +32,7 @@ _PICTURES = {  # the first that the page has
     "host_bound": ("spans-decode", "spans-mixed", "spans-prefill"),
     "out_of_graphs": ("graphs",),
 }
-_END_OF_SENTENCE = re.compile(r"(?<=[^.]\.) (?=[A-Z])")
+_END_OF_SENTENCE = re.compile(r"(?<=[^.]\.) (?=[A-Z\d])")
 
 
 @dataclass(frozen=True)
@@ -48,18 +49,26 @@ class Card:
 
 def cards_of(report: Report, series: Series, ids: Container[str]) -> list[Card]:
     """`ids` are those of the page's pictures."""
-    return [
+    cards = [
         Card(
             _weight(finding),
             finding.headline,
             _END_OF_SENTENCE.split(finding.sentence),
             finding.next_step,
-            *_cost(finding),
+            *_cost(finding, report),
             finding.cost_share,
             next((link for link in _links(finding, report, series) if link.href[1:] in ids), None),
         )
         for finding in sorted(report.findings, key=_order)
     ]
+    if (verdict := report.ranks) and verdict.verdict != SLOW_RANK and "ranks" in ids:
+        headline = (
+            "No rank is slow" if verdict.verdict == HEALTHY else "Too little evidence to judge the ranks"
+        )
+        cards.append(
+            Card("plain", headline, verdict.sentences, verdict.next_step, "", "", None, Link("#ranks"))
+        )
+    return cards
 
 
 def _is_problem(finding: Finding) -> bool:
@@ -77,12 +86,13 @@ def _weight(finding: Finding) -> str:
     return "major" if finding.kind in _FAULTS or (finding.cost_share or 0) >= _MAJOR_SHARE else "minor"
 
 
-def _cost(finding: Finding) -> tuple[str, str]:
+def _cost(finding: Finding, report: Report) -> tuple[str, str]:
     if finding.kind == "hang" and finding.moment:
         return in_units(finding.moment.duration_ms), "without a step"
     if finding.cost_share is None:
         return "", "cost not measured" if _is_problem(finding) else ""
-    whole = "of the time, if as traced" if finding.stage else "of the time"
+    is_recent = report.history and not finding.kind.endswith("_in_history")
+    whole = "of the time, by the trace" if finding.stage else "of recent time" if is_recent else "of the time"
     return in_percent(finding.cost_share), _SHARE_OF.get(finding.kind, whole)
 
 

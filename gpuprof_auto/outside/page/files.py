@@ -25,7 +25,7 @@ def file_section(report: Report, series: Series, folder: Path) -> Section:
         rows += [
             [link(file, what), *[Cell()] * (len(headers) - 1)]
             for name, what in written.items()
-            if name and os.path.exists(file := run.directory.path / name)
+            if name and (file := run.directory.path / name).exists()
         ]
     rows += [
         [

@@ -4,6 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
+from itertools import pairwise
 
 from gpuprof_auto.outside.page.blocks import in_units
 from gpuprof_auto.outside.report.build import Report, Series
@@ -51,7 +52,7 @@ def _model(series: Series) -> str | None:
 def _models_in_commands(series: Series) -> Iterator[str]:
     for run in series.sources.runs:
         words = [part for word in run.manifest.command or () for part in word.split("=", 1)]
-        yield from (value for flag, value in zip(words, words[1:], strict=False) if flag in _MODEL_FLAGS)
+        yield from (value for flag, value in pairwise(words) if flag in _MODEL_FLAGS)
 
 
 def _devices(report: Report, series: Series) -> str | None:

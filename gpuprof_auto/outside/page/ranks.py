@@ -20,7 +20,7 @@ from gpuprof_auto.outside.page.blocks import (
 from gpuprof_auto.outside.page.plots import as_label, axis, heat_of_losses, height_of_rows, rows_axis
 from gpuprof_auto.outside.ranks.opinions import Excess
 from gpuprof_auto.outside.ranks.peers import partition
-from gpuprof_auto.outside.ranks.verdict import RankVerdict, Verdict
+from gpuprof_auto.outside.ranks.verdict import NOT_ENOUGH_EVIDENCE, RankVerdict, Verdict
 from gpuprof_auto.outside.report.build import Series
 from gpuprof_auto.outside.traces.columns import Column
 
@@ -31,7 +31,7 @@ _CAUSES = {"device": "its GPU", "host": "its host", "load": "its load"}
 
 
 def rank_section(verdict: Verdict, series: Series) -> Section:
-    blocks: list[Table | Chart] = [_lateness(series.excesses)] if series.excesses else []
+    blocks: list[Table | Chart] = [_lateness(series.excesses, verdict)] if series.excesses else []
     return Section("ranks", "Ranks", [*blocks, _suspects(verdict, series)], verdict.lines())
 
 
@@ -84,7 +84,7 @@ def _communication_ms(series: Series) -> dict[Member, float]:
     return found
 
 
-def _lateness(excesses: Mapping[Member, Excess]) -> Chart:
+def _lateness(excesses: Mapping[Member, Excess], verdict: Verdict) -> Chart:
     members = sorted(excesses, key=lambda member: member.order)
     numbers = np.unique(np.concatenate([excess.numbers for excess in excesses.values()]))
     count = int(np.clip(len(numbers) // _LEAST_STEPS_IN_A_COLUMN, _FEWEST_COLUMNS, _MOST_COLUMNS))
@@ -100,7 +100,9 @@ def _lateness(excesses: Mapping[Member, Excess]) -> Chart:
     }
     note = "The share of the time by which each rank was later than its peers, so that they waited for it."
     if extremes["x"]:
-        note += f" Diamonds are the longest single waits, at most {_MOST_EXTREMES}."
+        note += f" Diamonds are the longest single waits, {_MOST_EXTREMES} at most."
+    if verdict.verdict == NOT_ENOUGH_EVIDENCE:
+        note += " This is not enough evidence, so a row without colour does not clear its rank."
     least_span = 12 * (edges[-1] - edges[0]) / len(firsts)
     title = "Who is waited for"
     return Chart("lateness", title, [cells, extremes], layout, note, duration_axes=(), least_span=least_span)

@@ -6,13 +6,26 @@ from collections.abc import Iterable
 from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.traces.kernel_names import own_name
 
-_LONGEST, _LONGEST_HINT, _MOST_HINTS = 56, 32, 3
+_LONGEST, _LONGEST_HINT, _MOST_HINTS = 48, 36, 3
 _NAMESPACE = re.compile(r"^(?!aten::)(\w+::)+(?=\w+$)")
+_TENSILE = re.compile(r"^Cijk_A[a-z]+_B[a-z]+_([^_]+)_.*?(MT\d+x\d+x\d+).*")  # AMD's matmuls: types and tile
 _IDENTIFIER = re.compile(r"\w+")
 _PIECE = re.compile(r"[^\W_]+")
 _MANGLED_PIECE = re.compile(r"[A-Za-z_]+|\d+")
 _SAYS_NOTHING = {
-    *("void", "const", "native", "detail", "anonymous", "namespace", "operator", "lambda", "array", "Array"),
+    *(
+        "void",
+        "const",
+        "native",
+        "detail",
+        "anonymous",
+        "namespace",
+        "unnamed",
+        "operator",
+        "lambda",
+        "array",
+        "Array",
+    ),
     *("TensorIteratorBase", "TensorIterator", "gpu_kernel_impl", "gpu_kernel_impl_nocast"),
 }
 
@@ -31,7 +44,7 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
 
 
 def _stem(name: str) -> str:
-    return _cut(_NAMESPACE.sub("", own_name(name)), _LONGEST)
+    return _cut(_TENSILE.sub(r"Cijk \1 \2", _NAMESPACE.sub("", own_name(name))), _LONGEST)
 
 
 def _cut(text: str, length: int) -> str:
@@ -59,7 +72,7 @@ def _hints(words: dict[str, list[str]], most: int) -> dict[str, tuple[str, ...]]
             iter([word for word in rare if len(word) > 3 and not word.isdigit()] + rare + by_place), ""
         )
 
-    found = {}
+    found: dict[str, tuple[str, ...]] = {}
     for alike in partition(words, hint):
         first = (_cut(word, _LONGEST_HINT),) if (word := hint(alike[0])) else ()
         found |= {name: first + more for name, more in _hints({n: words[n] for n in alike}, most - 1).items()}

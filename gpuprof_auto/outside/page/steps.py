@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from gpuprof_auto.outside.report.build import Report, Series
 from gpuprof_auto.outside.report.finding import Moment
 from gpuprof_auto.outside.report.stages import share_of_stage
 from gpuprof_auto.outside.report.stalls import Stall, name_of_cause
+from gpuprof_auto.outside.report.work import one_step_of
 from gpuprof_auto.outside.traces.columns import Column, groups
 from gpuprof_auto.outside.words import capitalized
 from gpuprof_auto.settings.windows import STAGES
@@ -51,12 +53,14 @@ def step_section(report: Report, series: Series) -> Section:
 
 
 def host_section(report: Report) -> Section:
-    tables = [
-        shares_table(f"spans-{name}", f"{name.capitalize()} step", "Span", stage.host_ms_per_step, name)
-        for name, stage in report.stages.items()
-    ]
-    lines = ["The mean time in each span, without the spans inside it. It includes waiting for a GPU."]
-    return Section("host", "Host time", tables, lines)
+    tables = []
+    for name, stage in report.stages.items():
+        times_ms, title = stage.host_ms_per_step, f"In {one_step_of(name)}"
+        table = shares_table(f"spans-{name}", title, "Span", times_ms, name, sum(times_ms.values()))
+        tables.append(
+            replace(table, note="Means, without the spans inside each, but with any wait for a GPU.")
+        )
+    return Section("host", "Host time", tables)
 
 
 def link_to(moment: Moment, series: Series) -> Link | None:
@@ -160,10 +164,18 @@ def _steps_to_draw(steps: Steps, x: Column, moments: list[float]) -> Column:
 def _dots(steps: Steps, stage: str, x: list[Place]) -> dict[str, Any]:
     times_ms = (steps.time_ns / 1e6).round(4).tolist()
     texts = [
-        f"{stage} step {step:,}: {in_units(ms)}" + (f", batch of {size:,}" if size > 0 else "")
-        for step, ms, size in zip(steps.number.tolist(), times_ms, steps.batch_size.tolist(), strict=True)
+        f"{stage} step {step:,}: {in_units(ms)}"
+        + (f", batch of {size:,}" if size > 0 else "")
+        + (", profiled" if is_captured else "")
+        for step, ms, size, is_captured in zip(
+            steps.number.tolist(),
+            times_ms,
+            steps.batch_size.tolist(),
+            steps.is_captured.tolist(),
+            strict=True,
+        )
     ]
-    marker = {"color": stage, "size": 4 if len(steps) > 200 else 6, "opacity": 0.75}
+    marker = {"color": stage, "size": 5 if len(steps) > 200 else 6, "opacity": 0.75}
     return {"name": stage, "mode": "markers", "marker": marker, "x": x, "y": times_ms, "hovertext": texts}
 
 
@@ -197,7 +209,7 @@ def _notes(report: Report, steps: int, drawn: int, lanes: list[list[Stall]]) -> 
         )
     listed = Counter(stall.cause for stall in report.stalls if stall.waited_for is None)
     if cut := [name_of_cause(lane[0].cause) for lane in lanes if listed[lane[0].cause] > len(lane)]:
-        yield f"Shorter stalls are left out: only the {_MOST_MARKERS} longest are marked for {', '.join(cut)}."
+        yield f"Shorter stalls are left out: for {', '.join(cut)}, the {_MOST_MARKERS} longest are marked."
     if any(stall.waited_for is not None for stall in report.stalls):
         yield "A rank that only waited for another has no marker."
     if report.conditions:

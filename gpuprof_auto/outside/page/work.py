@@ -25,7 +25,7 @@ from gpuprof_auto.outside.page.short_names import short_names
 from gpuprof_auto.outside.report.build import Report, Series
 from gpuprof_auto.outside.report.limits import MEMORY, Limit
 from gpuprof_auto.outside.report.work import WHOLE_TRACE, Gpu, Kernel, Work, one_step_of
-from gpuprof_auto.outside.words import capitalized, counted
+from gpuprof_auto.outside.words import capitalized
 from gpuprof_auto.settings.windows import STAGES
 
 _MOST_DRAWN = 2000  # kernels
@@ -44,11 +44,10 @@ def work_sections(report: Report, series: Series) -> Iterator[Section]:
         blocks += [*limits, own.timeline(series.traces), own.kinds()]
         blocks += [own.idle(work.gpu)] if work.gpu and not work.lacks_kernels else []
         blocks += [own.kernels(), own.operators(), own.layers(), own.one_layer()]
-        lines = (
-            []
-            if stage == WHOLE_TRACE
-            else [f"The mean of {counted(work.steps, 'traced step')}, over all ranks."]
-        )
+        lines = []
+        if work.steps > 1:
+            noun = "traces" if stage == WHOLE_TRACE else "traced steps"
+            lines.append(f"Means of {work.steps:,} {noun}, counting those of every rank.")
         if work.lacks_kernels:
             lines.append("Kernels are missing, so these times are too low and the idle time is not known.")
         if work.gpu and not report.limits and stage not in (WHOLE_TRACE, "other"):
@@ -124,6 +123,7 @@ class _Stage:
 
     def operators(self) -> Table:
         longest_ms = max((one.ms_per_step for one in self._work.operators), default=0)
+        kinds = {kernel.operator: kernel.kind for kernel in reversed(self._work.kernels)}
         rows = [
             [
                 Cell(
@@ -131,7 +131,7 @@ class _Stage:
                     more="\n".join(f"{in_units(ms)}: {shapes}" for shapes, ms in one.ms_by_shapes.items()),
                 ),
                 number(one.kernels_per_step),
-                *self._time(one.ms_per_step, longest_ms, kind_of_work(one.name)),
+                *self._time(one.ms_per_step, longest_ms, kinds.get(one.name, "")),
             ]
             for one in self._work.operators
         ]
@@ -140,7 +140,7 @@ class _Stage:
 
     def layers(self) -> Table:
         times_ms = self._work.ms_by_layer
-        total_ms = self._total_ms if self._work.gpu else max(times_ms.values(), default=0)
+        total_ms = self._total_ms if self._work.gpu else None  # a host's layers hold more than operators
         table = shares_table(self._id("layers"), "Layers", "Layer", times_ms, self._colour, total_ms)
         return replace(table, note="Each with all that is inside it.", is_half=False)
 
@@ -158,7 +158,7 @@ class _Stage:
         lanes = [kind for kind in dict.fromkeys([*self._work.ms_by_kind, *kinds]) if kind in kinds]
         short = {**short_names(set(names) - set(self._short)), **self._short}
         times_ms = ((kernels.end_ns - kernels.start_ns) / 1e6).tolist()
-        zero_ns = int(every.start_ns.min(initial=trace.steps.began_ns[step]))
+        zero_ns = int(trace.steps.began_ns[step])
         bars = {
             "type": "bar",
             "orientation": "h",
@@ -174,7 +174,7 @@ class _Stage:
                 f"{as_label(short[n])}: {in_units(ms)}" for n, ms in zip(names, times_ms, strict=True)
             ],
         }
-        end_ms = (int(every.end_ns.max(initial=trace.steps.done_ns[step])) - zero_ns) / 1e6
+        end_ms = int(trace.steps.time_ns[step]) / 1e6
         layout = {
             "height": height_of_rows(len(lanes)),
             "barmode": "overlay",

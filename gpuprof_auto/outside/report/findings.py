@@ -84,7 +84,9 @@ def find(
 def _hangs(hangs: list[Hang]) -> Iterator[Finding]:
     for hang in sorted(hangs, key=lambda hang: (hang.ended is not None, -hang.since_s))[:_MOST_HANGS]:
         headline = (
-            f"Rank {as_ranges(hang.waiting_for)} hangs the run" if hang.waiting_for else "The run hangs"
+            f"A hang of rank {as_ranges(hang.waiting_for)} stops the run"
+            if hang.waiting_for
+            else "A hang stops the run"
         )
         moment = Moment(
             hang.started.astimezone().isoformat(timespec="milliseconds"), None, hang.since_s * 1e3
@@ -121,8 +123,8 @@ def _conditions(conditions: list[Condition], total_ms: float) -> Iterator[Findin
         yield Finding(
             "prefill_interrupts" if one.cause == "prefill" else "condition",
             f"All through the run, {one.share_of_steps:.0%} of the steps of rank {as_ranges(one.ranks)} were"
-            f" late: {one.detail}. That cost {in_time(one.lost_ms * 1e6)}, {min(one.lost_ms / total_ms, 1):.0%}"
-            " of the time.",
+            f" late: {one.detail}. That cost {in_time(one.lost_ms * 1e6)},"
+            f" {share_of(one.lost_ms, total_ms):.0%} of the time.",
             AFTER_STALLS[one.cause],
             f"{capitalized(name_of_cause(one.cause))} delays {one.share_of_steps:.0%} of the steps",
             share_of(one.lost_ms, total_ms),

@@ -51,10 +51,13 @@ def _by_kind(stage: str, work: Work, has_limit: bool) -> Finding:
     if work.gpu is None:
         opening = f"Operators take {in_time(total_ms * 1e6)} of {place}"
     elif work.lacks_kernels:
-        opening = f"Kernels are missing from the trace; those that are left take {in_time(total_ms * 1e6)} of {place}"
+        opening = (
+            f"Kernels are missing from the trace; those that are left take {in_time(total_ms * 1e6)}"
+            f" of {place}"
+        )
     else:
-        whole_ms = work.gpu.busy_ms + work.gpu.idle_ms
-        opening = f"The GPU is busy for {in_time(work.gpu.busy_ms * 1e6)} of the {in_time(whole_ms * 1e6)} of {place}"
+        busy, whole = in_time(work.gpu.busy_ms * 1e6), in_time((work.gpu.busy_ms + work.gpu.idle_ms) * 1e6)
+        opening = f"The GPU is busy for {busy} of the {whole} of {place}"
     has_operators = sum(operator.ms_per_step for operator in work.operators) > _MOST_UNNAMED * total_ms
     noun, name, ms = (
         "kernel" if work.gpu else "operator",
@@ -117,7 +120,9 @@ def _distance(limit: Limit, work: Work | None) -> Finding:
         next_steps.insert(
             0, f"At the same share of peak, twice the batch would give {gain:.1f} times the tokens/s."
         )
-    headline = f"{capitalized(peak)} bounds {limit.stage}, which reaches {limit.share_of_peak:.0%} of it"
+    headline = (
+        f"{capitalized(peak)} sets the limit of {limit.stage}, which is at {limit.share_of_peak:.0%} of it"
+    )
     return Finding("limit", " ".join(sentences), " ".join(next_steps) or None, headline, stage=limit.stage)
 
 

@@ -15,7 +15,7 @@ from gpuprof_auto.outside.words import as_time
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.names import Rank
 from tests.support.answers import report_of, sentence_of
-from tests.support.browser import opened
+from tests.support.browser import drawn, opened, zoomed
 from tests.support.long_runs import STEADY_LOOP, STEADY_OPTIONS, summarized, without_early_steps
 from tests.support.programs import RunFolder, eventually
 from tests.support.scripted_server import ScriptedServer
@@ -64,12 +64,13 @@ def test_the_whole_report_counts_every_step_and_says_what_it_has_in_detail(old_r
 def test_the_page_shows_the_whole_life(old_run, tmp_path):
     old_run.gpuprof("report", "--html", tmp_path / "page.html")
     with opened(tmp_path / "page.html") as page:
-        charts = page.evaluate(
-            "[...document.querySelectorAll('.chart')].map(c => c.data.map(d => [d.name, d.y]))"
-        )
+        steps, stalls, lateness = (drawn(page, f"history-{id}")[0] for id in ("steps", "stalls", "lateness"))
         assert "summaries of each minute" in page.inner_text(".period")
-    assert len(dict(charts[0])["decode p50"]) == 21
-    assert np.argmax(dict(charts[1])["gc"]) == 3
+        page.get_by_role("link", name="Show the moment").press("Enter")
+        since, until = zoomed(page, "history-stalls")
+    assert len(steps["y"]) == 21 and np.argmax(stalls["z"][0]) == 3
+    assert np.unravel_index(np.nanargmax(np.array(lateness["z"], float)), (2, 21)) == (1, 3)
+    assert pytest.approx((since + until) / 2, abs=2) == CHRISTMAS_NS / 1e9 + 201.5
 
 
 @pytest.mark.parametrize("has_gpu", [False, True])

@@ -1,76 +1,262 @@
 """The page, in a real Chromium that has no network."""
 
+import re
 import socket
+import tarfile
+from pathlib import Path
+from urllib.parse import unquote, urlparse
 
 import numpy as np
 import pytest
 
+from gpuprof_auto.outside.evidence.sources import Sources
+from gpuprof_auto.outside.graphs.library import GraphLibrary
+from gpuprof_auto.outside.history.coverage import cover
+from gpuprof_auto.outside.page.write import write_page
+from gpuprof_auto.outside.report.build import build_report
+from gpuprof_auto.outside.report.limits import Given
 from tests.support import simulated_traces
-from tests.support.browser import opened
-from tests.support.programs import RunFolder
-from tests.support.simulated_logs import Log, in_lockstep, jittered, write_ranks
+from tests.support.browser import drawn, launched, opened_in, rows_of, zoomed
+from tests.support.gpu_runs import add_samples
+from tests.support.models import QWEN3_8B
+from tests.support.scripted_server import ScriptedServer
+from tests.support.simulated_logs import CHRISTMAS_NS, Log, in_lockstep, jittered, write_ranks
 from tests.support.simulated_traces import LAYERS, Kernel
 
 HOSTILE = "</script><img src=x onerror=\"document.title='run'\"><b>\x1b[2J{{7*7}}"
+UNREADABLE = re.compile(r"cpu_starved|other_prefills|\d,\d{3} ms|\b\d+\.00\b(?! m?s)|\bnan\b|\bNone\b")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with launched() as browser:
+        yield browser
 
 
 @pytest.fixture
-def page_of(tmp_path):
-    def write_and_open(*paths, **keywords):
-        done = RunFolder(paths[0]).gpuprof("report", *paths[1:], "--html", tmp_path / "report.html")
-        assert "\x1b" not in done.stdout + done.stderr
-        return opened(tmp_path / "report.html", **keywords)
+def page_of(browser, tmp_path):
+    def write_and_open(path, graph_captures=(), config=None, **keywords):
+        sources = Sources([path], GraphLibrary(graph_captures))
+        write_page(tmp_path / "report.html", path.name, *build_report(cover(sources), Given(config)))
+        return opened_in(browser, tmp_path / "report.html", **keywords)
 
     return write_and_open
 
 
-def test_charts_are_drawn_tables_sort_and_names_stay_text(page_of, tmp_path):
-    forward = jittered(10, (4, 200))
-    forward[1, 99] += 300
-    logs = in_lockstep(forward, jittered(1, (4, 200)), schedule_name=HOSTILE)
-    logs[1].pauses = [("gc generation 2", 100, 300)]
-    kernels = [*LAYERS, Kernel(HOSTILE, 5, 99)]
-    simulated_traces.write_ranks(tmp_path / "run", kernels, np.ones((4, 5)), np.full((4, 5), 100))
-    with page_of(write_ranks(tmp_path / "run", logs)) as page:
-        assert page.locator(".chart .main-svg .cartesianlayer .subplot").count() == 4
-        legends = page.locator(".legendtext").all_text_contents()
-        assert "stall: gc" in legends and HOSTILE in legends
-        assert page.locator(".heatmaplayer image").count() == 1
-        assert "step 100, rank 1: 310" in page.locator(".stalls li").first.inner_text()
-        table = page.locator("section", has_text="Top kernels")
-        assert table.locator("td").first.text_content() == "cutlass_gemm"
-        for _ in range(2):
-            table.get_by_role("button", name="ms").click()
-        assert table.locator("td").first.text_content() == HOSTILE
-        assert page.locator("img, b").count() == 0 and page.title().startswith("gpuprof")
+def contents(page):
+    return page.locator("nav a").all_inner_texts()
 
 
-def test_a_million_steps_become_a_few_thousand_points_that_keep_the_worst(page_of, tmp_path):
-    forward = jittered(10, 1_000_000)
-    forward[654_321] = 900
-    with page_of(Log(forward).write(tmp_path / "run")) as page:
-        series = page.evaluate("Object.fromEntries(charts[0][1].map(trace => [trace.name, trace.y]))")
-        assert page.locator(".chart .point").count() < 4000
-    assert (
-        max(series["decode, slowest"]) == pytest.approx(900, abs=0.1) and len(series["stall: unknown"]) == 1
+def facts(page):
+    return dict(zip(page.locator("dt").all_inner_texts(), page.locator("dd").all_inner_texts(), strict=True))
+
+
+def assert_readable(page):
+    assert not UNREADABLE.findall(page.inner_text("body"))
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    targets = page.locator("a[href^='#']").evaluate_all("all => all.map(link => link.hash)")
+    assert [target for target in set(targets) if page.locator(target).count() != 1] == []
+
+
+def hover_text(page, point):
+    point.scroll_into_view_if_needed()
+    point.hover(force=True)
+    return page.locator(".hovertext").text_content()
+
+
+def test_a_real_run_opens_on_its_costliest_finding_and_leads_to_its_longest_stall(
+    page_of, real_traces, tmp_path
+):
+    with tarfile.open(real_traces / "runs/sglang-mixed-traffic.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    with page_of(tmp_path / "sglang-mixed-traffic", width=800) as page:
+        assert_readable(page)
+        assert (
+            facts(page)["Engine"].startswith("sglang 1.0.1") and facts(page)["Model"] == "/srv/deploy/model"
+        )
+        assert contents(page)[:3] == ["Findings", "Steps", "Stalls"]
+        assert page.locator(".cards h3").first.inner_text().startswith("Waiting for a core")
+        costs = [float(text.rstrip("%")) for text in page.locator(".cost strong").all_inner_texts()]
+        assert len(costs) == 3 and costs == sorted(costs, reverse=True)
+        assert rows_of(page, "stall-list")[0][2:5] == ["384", "0", "3.9 s"]
+        assert "Shorter stalls are left out" in page.inner_text("#step-times")
+        markers, steps = (page.locator(f"#step-times .subplot.{id} .point") for id in ("xy2", "xy"))
+        edges = "all => all.map(point => point.getBoundingClientRect().SIDE)"
+        lowest_marker = max(markers.evaluate_all(edges.replace("SIDE", "bottom")))
+        assert lowest_marker < min(steps.evaluate_all(edges.replace("SIDE", "top")))
+
+        page.get_by_role("link", name="Show the moment").press("Enter")
+        since, until = zoomed(page, "step-times")
+        assert 3.9 < until - since < 8
+        assert re.search("prefill.*step 384, rank 0: 3.9 s", hover_text(page, markers.first))
+
+        link = page.locator("#files a").evaluate("link => link.href")
+        assert Path(unquote(urlparse(link).path)).samefile(next(tmp_path.glob("*/*.trace.json.gz")))
+
+
+def test_one_real_step_opens_on_its_kernels_and_its_limit(page_of, real_traces):
+    trace, capture = (
+        real_traces / f"kineto/inference/sglang-mi300x-decode{end}.json.gz" for end in ("", "-capture")
     )
+    with page_of(trace, [capture], QWEN3_8B, width=800) as page:
+        assert_readable(page)
+        assert contents(page)[1] == "Inside a decode step" and "MI300X" in facts(page)["Devices"]
+        assert page.locator(".chart").count() == 1 and len(drawn(page, "timeline-decode")[0]["x"]) >= 555
+        assert rows_of(page, "gpu-decode")[0][1] == "9.77 ms"
+        assert all(rows_of(page, f"{part}-decode") for part in ("limit", "operators", "layers"))
+        kernels = page.locator("#kernels-decode")
+        kernels.get_by_role("button", name="Show all").press("Enter")
+        names = [row[0] for row in rows_of(page, "kernels-decode")]
+        assert len(set(names)) == len(names) > 20 and max(map(len, names)) < 90
+        kernels.get_by_role("searchbox").fill("userargs_mt256x32")
+        assert [row[:3] for row in rows_of(page, "kernels-decode")] == [
+            ["Cijk BBS MT256x32x64", "Matmul", "36"]
+        ]
+        kernels.locator("summary:visible").press("Enter")
+        assert kernels.locator("pre:visible").inner_text().startswith("Cijk_Alik_Bljk_BBS_BH_Bias")
 
 
-def test_no_button_of_a_chart_offers_to_send_it_anywhere(page_of, tmp_path):
-    logs = in_lockstep(jittered(10, (2, 200)), jittered(1, (2, 200)))
-    with page_of(write_ranks(tmp_path / "run", logs)) as page:
-        buttons = page.locator(".modebar-btn")
-        titles = set(buttons.evaluate_all("all => all.map(button => button.dataset.title.toLowerCase())"))
-        assert {title for title in titles if "png" not in title} == {
-            "zoom",
-            "pan",
-            "zoom in",
-            "zoom out",
-            "reset axes",
-        }
-        assert page.locator("form, a[href]:not([href='https://ui.perfetto.dev'])").count() == 0
+def test_real_ranks_are_pictured_by_who_is_waited_for(page_of, real_traces):
+    with page_of(real_traces / "kineto/training-8-ranks") as page:
+        rows = rows_of(page, "suspects")
+        widths = page.locator("#suspects .bar i").evaluate_all("all => all.map(bar => bar.offsetWidth)")
+        assert "first suspect is rank 7" in page.inner_text("#findings")
+    assert (rows[0][:2], rows[-1][:2], rows[-2][0]) == (
+        ["rank 7", "1.75 ms"],
+        ["rank 1", "11.3 ms"],
+        "rank 3",
+    )
+    assert widths[0] > max(widths[1:]) and widths[-2:] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "file", ["nsys/two-gpus-before.sqlite", "rpd/matmul.rpd", "kineto/cpu/sglang-0.5.4-tp2"]
+)
+def test_other_real_traces_open_on_their_work(page_of, real_traces, file):
+    with page_of(real_traces / file, width=800) as page:
+        assert_readable(page)
+        assert contents(page)[1].startswith("Inside")
+
+
+def test_a_freeze_of_one_rank_shows_in_its_row_alone(page_of, tmp_path):
+    schedule = jittered(1, (4, 8000))
+    schedule[2, 2999] += 20_000
+    run = write_ranks(tmp_path / "run", in_lockstep(jittered(10, (4, 8000)), schedule))
+    add_samples(run, 0, np.full(100, 1980))
+    add_samples(run, 3, np.full(100, 1200), reasons=1)
+    with page_of(run) as page:
+        assert_readable(page)
+        cells, extremes = drawn(page, "lateness")
+        page.locator(".cards > li", has_text="A pause of rank 2").get_by_role("link").click()
+        first, last = zoomed(page, "lateness")
+        assert [row[0] for row in rows_of(page, "gpus")] == ["rank 3", "rank 0"]
+    ((row, column),) = np.argwhere(np.array(cells["z"]) > 0.03)
+    assert row == 2 and cells["x"][column] < 3000 < cells["x"][column + 1] and cells["z"][row][column] > 0.9
+    assert extremes["hovertext"] == ["step 3,000: its peers waited 20.0 s for rank 2"]
+    assert first < 3000 < last < first + 1000
+
+
+@pytest.mark.parametrize("is_host", [False, True])
+def test_on_gpus_the_late_rank_is_coloured_and_those_that_wait_are_not(page_of, tmp_path, is_host):
+    gpu_factor, schedule_us = np.ones((4, 12)), np.full((4, 12), 100)
+    if is_host:
+        schedule_us[1] = 3000
+    else:
+        gpu_factor[1] = 1.3
+    with page_of(simulated_traces.write_ranks(tmp_path / "run", LAYERS, gpu_factor, schedule_us)) as page:
+        shares = np.array(drawn(page, "lateness")[0]["z"])
+        assert f"A slow {'host' if is_host else 'GPU'} on rank 1" in page.inner_text("#findings")
+    assert shares[1].min() > 0.15 and np.delete(shares, 1, axis=0).max() < 0.05
+
+
+def test_a_request_is_drawn_in_the_order_of_its_life(page_of, tmp_path):
+    server = ScriptedServer(has_gpu=True).warm_up()
+    server.arrive("slow", 100)
+    server.load(8, 1, "limit")
+    server.decode(300, batch=8, ms=10)
+    server.load(1, 0)
+    server.start("slow", 100)
+    server.decode(100, ms=10)
+    server.finish("slow", 101)
+    with page_of(server.write(tmp_path / "run"), width=800) as page:
+        assert_readable(page)
+        assert contents(page)[1] == "Requests" and "queue" in page.locator(".cards h3").first.inner_text()
+        assert max(drawn(page, "first-token")[0]["x"]) == pytest.approx(3020, rel=0.01)
+        bars = page.locator("#slowest tbody tr").first.locator("i")
+        parts = bars.evaluate_all("all => all.filter(i => i.offsetWidth).map(i => [i.title, i.offsetWidth])")
+    assert (parts[0][0], parts[-1][0]) == ("queued: 3.0 s", "decode: 1.0 s")
+    assert parts[0][1] / parts[-1][1] == pytest.approx(3, rel=0.05)
+
+
+def test_names_stay_text_and_tables_sort(page_of, tmp_path):
+    forward, schedule = jittered(10, (4, 200)), jittered(1, (4, 200))
+    schedule[1, 99] += 300
+    run = tmp_path / "<b>run #1"
+    simulated_traces.write_ranks(
+        run, [*LAYERS, Kernel(HOSTILE, 5, 99)], np.ones((4, 5)), np.full((4, 5), 100)
+    )
+    with page_of(write_ranks(run, in_lockstep(forward, schedule, schedule_name=HOSTILE))) as page:
+        assert HOSTILE in page.text_content("#findings") and HOSTILE in page.text_content("#spans-decode")
+        assert HOSTILE in hover_text(page, page.locator("#step-times .xy2 .point"))
+        assert rows_of(page, "kernels-decode")[0][0] == "cutlass_gemm"
+        for _ in range(2):
+            page.locator("#kernels-decode").get_by_role("button", name="Time").press("Enter")
+        assert HOSTILE in page.locator("#kernels-decode td").first.text_content()
+        link = page.locator("#files a").first.evaluate("link => link.href")
+        assert Path(unquote(urlparse(link).path)).parent == run
+        assert page.locator("img, b").count() == 0 and page.title() == "gpuprof: <b>run #1"
+
+
+def test_many_steps_become_a_few_thousand_points_that_keep_the_extremes(page_of, tmp_path):
+    forward = jittered(10, 200_000)
+    forward[54_321], forward[123] = 900, 2
+    with page_of(Log(forward).write(tmp_path / "run")) as page:
+        steps, stalls = drawn(page, "step-times")
+        assert "of 200,000 steps are drawn" in page.inner_text("#step-times")
+        page.locator("#stall-list a").click()
+        since, until = zoomed(page, "step-times")
+        assert page.locator("#step-times .xy .point").count() > 20
+    assert len(steps["y"]) < 2000 and len(stalls["x"]) == 1
+    assert (min(steps["y"]), max(steps["y"])) == pytest.approx((2, 900), abs=0.1)
+    assert since < CHRISTMAS_NS / 1e9 + (forward[:54_321] + 0.504).sum() / 1e3 < until < since + 2
+
+
+def test_a_chart_works_by_keyboard_keeps_its_numbers_and_follows_dark_mode(page_of, tmp_path):
+    forward = jittered(10, 200)
+    forward[99] = 32_651
+    with page_of(Log(forward).write(tmp_path / "run")) as page:
+        assert_readable(page)
+        chart = page.locator("#step-times .chart")
+        for low_ms, high_ms in ((0.01, 1e6), (11, 90), (21, 24), (10.001, 10.002), (30_000, 34_000)):
+            chart.evaluate(
+                "(plot, range) => Plotly.relayout(plot, {'yaxis.range': range.map(Math.log10)}).then(() => {})",
+                [low_ms, high_ms],
+            )
+            ticks = [text.split() for text in chart.locator(".ytick").all_text_contents()]
+            ticks_ms = {
+                float(n.replace(",", "")) * {"µs": 1e-3, "ms": 1, "s": 1e3}[unit] for n, unit in ticks
+            }
+            assert len(ticks_ms) >= 3 and low_ms * 0.999 <= min(ticks_ms) < max(ticks_ms) <= high_ms * 1.001
+
+        span = "plot => plot.layout.xaxis.range.map(asNumber).reduce((low, high) => high - low)"
+        whole = chart.evaluate(span)
+        page.get_by_role("button", name="Zoom in").press("Enter")
+        assert chart.evaluate(span) == pytest.approx(whole / 2, rel=0.01)
+        page.keyboard.press("Tab")
+        page.keyboard.press("Tab")
+        page.keyboard.press("Enter")
+        assert chart.evaluate(span) == pytest.approx(whole, rel=0.01)
+
+        page.emulate_media(color_scheme="dark")
+        page.wait_for_function("""() => ["body", ".main-svg"].every((part) =>
+            getComputedStyle(document.querySelector(part)).backgroundColor.match(/\\d+/)[0] < 50)""")
+
+
+def test_nothing_offers_to_send_the_page_anywhere(page_of, tmp_path):
+    with page_of(Log(jittered(10, 200)).write(tmp_path / "run")) as page:
+        assert page.locator(".modebar-btn, form, a[href*='//']").count() == 0
         with page.expect_download() as saved:
-            buttons.first.dispatch_event("click")
+            page.get_by_role("button", name="Save as PNG").click()
         assert saved.value.path().read_bytes().startswith(b"\x89PNG")
 
 

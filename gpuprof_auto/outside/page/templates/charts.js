@@ -1,6 +1,8 @@
 const UNITS = [[1000, "s"], [1, "ms"], [0.001, "µs"]];
 const MINOR_TICKS = [[1.5, [1, 2, 3, 5]], [3, [1, 2, 5]], [Infinity, [1]]]; // by the decades in view
 
+const AXIS = { ticks: "outside", ticklen: 4, zeroline: false, automargin: true };
+
 const colourOf = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
 // Plotly cannot read CSS variables.
@@ -50,7 +52,7 @@ async function draw(plot, chart) {
   const layout = withColours({ height: 260, ...chart.layout });
   const line = colourOf("line");
   for (const name of ["xaxis", "yaxis", "yaxis2"].filter((name) => layout[name])) {
-    layout[name] = { gridcolor: line, linecolor: line, zeroline: false, automargin: true, ...layout[name] };
+    layout[name] = { gridcolor: line, linecolor: line, tickcolor: line, ...AXIS, ...layout[name] };
     if (layout[name].title) layout[name].title = { standoff: 10, font: { size: 12 }, ...layout[name].title };
   }
   Object.assign(layout, {
