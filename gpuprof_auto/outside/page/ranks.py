@@ -57,12 +57,13 @@ def _is_of(member: Member, rank: RankVerdict) -> bool:
 def _suspects(verdict: Verdict, series: Series) -> Table:
     members, communication_ms = series.sources.members, _communication_ms(series)
     most = max(_FULL_SHARE, *(rank.excess_share for rank in verdict.ranks))
+    has_many_hosts = len({rank.host for rank in verdict.ranks}) > 1
     rows = []
     for rank in verdict.ranks:
         member = next(one for one in members if _is_of(one, rank))
         rows.append(
             [
-                Cell(member.name, aside=rank.host, more=rank.evidence),
+                Cell(member.name, aside=rank.host if has_many_hosts else None, more=rank.evidence),
                 Cell(f"slow: {_CAUSES.get(rank.cause or '', 'cause unknown')}" if rank.slow else ""),
                 duration(rank.cost_ms_per_step or None),
                 duration(communication_ms.get(member)),
@@ -95,7 +96,7 @@ def _lateness(excesses: Mapping[Member, Excess], verdict: Verdict) -> Chart:
     extremes = _extremes(members, excesses)
     layout = {
         "height": height_of_rows(len(members)),
-        "xaxis": axis("step", tickformat=",d", showgrid=False, range=[edges[0], edges[-1]]),
+        "xaxis": axis("step", tickformat=",~f", showgrid=False, range=[edges[0], edges[-1]]),
         "yaxis": rows_axis([member.name for member in members]),
     }
     note = "The share of the time by which each rank was later than its peers, so that they waited for it."
@@ -125,9 +126,20 @@ def _extremes(members: list[Member], excesses: Mapping[Member, Excess]) -> dict[
         for at in long[np.argsort(-excess.late_ns[long])[:_MOST_EXTREMES]]:
             found.append((float(excess.late_ns[at]) / 1e6, row, int(excess.numbers[at])))
     found = sorted(found, reverse=True)[:_MOST_EXTREMES]
+    longest_of_row = {row: ms for ms, row, _ in reversed(found)}
+    sizes = [round(7 + 11 * (ms / found[0][0]) ** 0.5) for ms, _, _ in found]
     return {
-        "mode": "markers",
-        "marker": {"symbol": "diamond", "size": 11, "color": "lost", "line": {"color": "ink", "width": 1.5}},
+        "mode": "markers+text",
+        "marker": {
+            "symbol": "diamond",
+            "size": sizes,
+            "color": "lost",
+            "opacity": 1,
+            "line": {"color": "ink", "width": 1.5},
+        },
+        "text": [in_units(ms) if ms == longest_of_row[row] else "" for ms, row, _ in found],
+        "textposition": "middle left",
+        "textfont": {"color": "ink"},
         "x": [step for _, _, step in found],
         "y": [row for _, row, _ in found],
         "hovertext": [

@@ -21,7 +21,9 @@ from gpuprof_auto.outside.report.phases import slowest_phases
 def health_section(report: Report) -> Section:
     troubled = {trouble.rank_name for trouble in find_troubles(report.gpus)}
     rows = []
-    for name, gpu in sorted(report.gpus.items(), key=lambda item: item[0] not in troubled):
+    for name, gpu in sorted(
+        report.gpus.items(), key=lambda item: (item[0] not in troubled, len(item[0]), item[0])
+    ):
         share = gpu.mean_clock_mhz / gpu.max_clock_mhz if gpu.max_clock_mhz > 0 else 0
         rows.append(
             [

@@ -134,7 +134,7 @@ def _over_time(report: Report, series: Series, steps: Steps) -> Chart:
     plot_px = _STEPS_PX + _LANE_PX * len(lanes)
     layout = {
         "height": plot_px + _AXIS_PX,
-        "xaxis": {"type": "date"} if has_clock else axis("step", tickformat=",d"),
+        "xaxis": {"type": "date"} if has_clock else axis("step", tickformat=",~f"),
         "yaxis": axis("time of a step", type="log", domain=[0, (_STEPS_PX - 12 * bool(lanes)) / plot_px]),
     }
     if lanes:

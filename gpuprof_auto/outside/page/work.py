@@ -151,7 +151,7 @@ class _Stage:
         if trace is None:
             return Chart(id, title, [], {})
         every = trace.kernels[trace.kernels.on_gpu & (trace.kernels.step == step)]
-        kernels = every[np.argsort(every.start_ns - every.end_ns)[:_MOST_DRAWN]]
+        kernels = every[np.arange(len(every.name)) < _MOST_DRAWN]
         known = {kernel.name: kernel.kind for kernel in self._work.kernels}
         names = [kernels.names[code] for code in kernels.name.tolist()]
         kinds = [known.get(name) or kind_of_work(name) for name in names]
@@ -174,7 +174,8 @@ class _Stage:
                 f"{as_label(short[n])}: {in_units(ms)}" for n, ms in zip(names, times_ms, strict=True)
             ],
         }
-        end_ms = int(trace.steps.time_ns[step]) / 1e6
+        is_cut = len(every.name) > _MOST_DRAWN
+        end_ms = (int(kernels.end_ns[-1] if is_cut else trace.steps.done_ns[step]) - zero_ns) / 1e6
         layout = {
             "height": height_of_rows(len(lanes)),
             "barmode": "overlay",
@@ -183,8 +184,8 @@ class _Stage:
         }
         which = "The trace" if self._stage == WHOLE_TRACE else "The median step"
         note = f"{which} of {trace.member.name}."
-        if len(names) < len(every.name):
-            note += f" Only the {len(names):,} longest of its {len(every.name):,} kernels are drawn."
+        if is_cut:
+            note += f" Only the first {_MOST_DRAWN:,} of its {len(every.name):,} kernels are drawn."
         return Chart(id, title, [bars] if names else [], layout, note, duration_axes=("xaxis",))
 
     def _typical_steps(self, traces: Sequence[Traced]) -> Iterator[tuple[Traced, int]]:

@@ -68,8 +68,10 @@ def test_the_page_shows_the_whole_life(old_run, tmp_path):
         assert "summaries of each minute" in page.inner_text(".period")
         page.get_by_role("link", name="Show the moment").press("Enter")
         since, until = zoomed(page, "history-stalls")
-    assert len(steps["y"]) == 21 and np.argmax(stalls["z"][0]) == 3
-    assert np.unravel_index(np.nanargmax(np.array(lateness["z"], float)), (2, 21)) == (1, 3)
+    assert len(steps["y"]) == 21
+    for cells, row_of_the_pause in ((stalls, 0), (lateness, 1)):
+        ((row, column),) = np.argwhere(np.array(cells["z"], float) > 0.02)
+        assert (row, cells["x"][column][:16]) == (row_of_the_pause, minute(3)[:16].replace("T", " "))
     assert pytest.approx((since + until) / 2, abs=2) == CHRISTMAS_NS / 1e9 + 201.5
 
 

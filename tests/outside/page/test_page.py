@@ -228,11 +228,9 @@ def test_a_chart_works_by_keyboard_keeps_its_numbers_and_follows_dark_mode(page_
         assert_readable(page)
         chart = page.locator("#step-times .chart")
         for low_ms, high_ms in ((0.01, 1e6), (11, 90), (21, 24), (10.001, 10.002), (30_000, 34_000)):
-            chart.evaluate(
-                "(plot, range) => Plotly.relayout(plot, {'yaxis.range': range.map(Math.log10)}).then(() => {})",
-                [low_ms, high_ms],
-            )
-            ticks = [text.split() for text in chart.locator(".ytick").all_text_contents()]
+            zoom = "async (plot, range) => { await Plotly.relayout(plot, { 'yaxis.range': range }) }"
+            chart.evaluate(zoom, np.log10([low_ms, high_ms]).tolist())
+            ticks = [text.split() for text in chart.locator(".ytick text").all_text_contents()]
             ticks_ms = {
                 float(n.replace(",", "")) * {"µs": 1e-3, "ms": 1, "s": 1e3}[unit] for n, unit in ticks
             }
