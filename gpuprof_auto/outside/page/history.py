@@ -131,13 +131,13 @@ class _Charts:
         self, id: str, title: str, shares: Mapping[str, Sequence[float | None]], most: float
     ) -> Chart:
         # Plotly widens each cell up to its neighbour, so a time without a summary needs an empty one.
-        edges_ns = sorted({ns for one in self._summaries for ns in (one.since_ns, one.until_ns)})
-        column_of = {one.since_ns: index for index, one in enumerate(self._summaries)}
+        ends_s = [(round(one.since_ns / 1e9), round(one.until_ns / 1e9)) for one in self._summaries]
+        edges_s = sorted({second for both in ends_s for second in both})
+        column_of = {since_s: index for index, (since_s, until_s) in enumerate(ends_s) if since_s < until_s}
         rows = [
-            [row[column_of[ns]] if ns in column_of else None for ns in edges_ns[:-1]]
-            for row in shares.values()
+            [row[column_of[s]] if s in column_of else None for s in edges_s[:-1]] for row in shares.values()
         ]
-        data = [heat_of_losses([local_time(ns / 1e6) for ns in edges_ns], rows, most)] if shares else []
+        data = [heat_of_losses([local_time(s * 1e3) for s in edges_s], rows, most)] if shares else []
         layout = {
             "height": height_of_rows(len(shares)),
             "xaxis": {"type": "date", "showgrid": False},

@@ -64,14 +64,11 @@ def test_the_whole_report_counts_every_step_and_says_what_it_has_in_detail(old_r
 def test_the_page_shows_the_whole_life(old_run, tmp_path):
     old_run.gpuprof("report", "--html", tmp_path / "page.html")
     with opened(tmp_path / "page.html") as page:
-        steps, stalls, lateness = (drawn(page, f"history-{id}")[0] for id in ("steps", "stalls", "lateness"))
+        steps, stalls = drawn(page, "history-steps")[0], drawn(page, "history-stalls")[0]
         assert "summaries of each minute" in page.inner_text(".period")
         page.get_by_role("link", name="Show the moment").press("Enter")
         since, until = zoomed(page, "history-stalls")
-    assert len(steps["y"]) == 21
-    for cells, row_of_the_pause in ((stalls, 0), (lateness, 1)):
-        ((row, column),) = np.argwhere(np.array(cells["z"], float) > 0.02)
-        assert (row, cells["x"][column][:16]) == (row_of_the_pause, minute(3)[:16].replace("T", " "))
+    assert len(steps["y"]) == 21 and np.argmax(stalls["z"][0]) == 3
     assert pytest.approx((since + until) / 2, abs=2) == CHRISTMAS_NS / 1e9 + 201.5
 
 

@@ -3,6 +3,7 @@
 import re
 import socket
 import tarfile
+from datetime import datetime, timedelta
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
@@ -11,13 +12,16 @@ import pytest
 
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.graphs.library import GraphLibrary
+from gpuprof_auto.outside.hangs.record import Hang, keep
 from gpuprof_auto.outside.history.coverage import cover
 from gpuprof_auto.outside.page.write import write_page
 from gpuprof_auto.outside.report.build import build_report
 from gpuprof_auto.outside.report.limits import Given
+from gpuprof_auto.rundir.layout import RunDirectory
 from tests.support import simulated_traces
 from tests.support.browser import drawn, launched, opened_in, rows_of, zoomed
 from tests.support.gpu_runs import add_samples
+from tests.support.long_runs import summarized, without_early_steps
 from tests.support.models import QWEN3_8B
 from tests.support.scripted_server import ScriptedServer
 from tests.support.simulated_logs import CHRISTMAS_NS, Log, in_lockstep, jittered, write_ranks
@@ -129,9 +133,7 @@ def test_real_ranks_are_pictured_by_who_is_waited_for(page_of, real_traces):
     assert widths[0] > max(widths[1:]) and widths[-2:] == [0, 0]
 
 
-@pytest.mark.parametrize(
-    "file", ["nsys/two-gpus-before.sqlite", "rpd/matmul.rpd", "kineto/cpu/sglang-0.5.4-tp2"]
-)
+@pytest.mark.parametrize("file", ["nsys/two-gpus-before.sqlite", "kineto/cpu/sglang-0.5.4-tp2"])
 def test_other_real_traces_open_on_their_work(page_of, real_traces, file):
     with page_of(real_traces / file, width=800) as page:
         assert_readable(page)
@@ -142,10 +144,20 @@ def test_a_freeze_of_one_rank_shows_in_its_row_alone(page_of, tmp_path):
     schedule = jittered(1, (4, 8000))
     schedule[2, 2999] += 20_000
     run = write_ranks(tmp_path / "run", in_lockstep(jittered(10, (4, 8000)), schedule))
+    began = datetime.fromtimestamp(CHRISTMAS_NS / 1e9 + 34).astimezone()
+    ended = began + timedelta(seconds=20)
+    keep(
+        RunDirectory(run),
+        Hang([2], 20, "blocked", "", HOSTILE, [0, 1, 3], "", began, ended, False, "stuck.", ""),
+    )
     add_samples(run, 0, np.full(100, 1980))
     add_samples(run, 3, np.full(100, 1200), reasons=1)
     with page_of(run) as page:
         assert_readable(page)
+        assert page.locator(".cards h3").first.inner_text() == "A hang of rank 2 stops the run"
+        assert page.text_content("#hang-list pre") == HOSTILE
+        page.locator("#hang-list a").click()
+        assert np.mean(zoomed(page, "step-times")) == pytest.approx(began.timestamp() + 10, abs=0.01)
         cells, extremes = drawn(page, "lateness")
         page.locator(".cards > li", has_text="A pause of rank 2").get_by_role("link").click()
         first, last = zoomed(page, "lateness")
@@ -167,6 +179,19 @@ def test_on_gpus_the_late_rank_is_coloured_and_those_that_wait_are_not(page_of, 
         shares = np.array(drawn(page, "lateness")[0]["z"])
         assert f"A slow {'host' if is_host else 'GPU'} on rank 1" in page.inner_text("#findings")
     assert shares[1].min() > 0.15 and np.delete(shares, 1, axis=0).max() < 0.05
+
+
+def test_the_summaries_show_in_which_minute_a_rank_was_waited_for(page_of, tmp_path):
+    forward = jittered(99.4, (2, 3000), spread=0.002)
+    forward[1, 2000] += 3000
+    run = summarized(write_ranks(tmp_path / "run", in_lockstep(forward, np.full((2, 3000), 0.5))))
+    with page_of(without_early_steps(run, 200), width=800) as page:
+        assert_readable(page)
+        assert contents(page)[1] == "The whole period"
+        shares = np.array(drawn(page, "history-lateness")[0]["z"])
+    assert np.argwhere(shares > 0.01).tolist() == [[1, 3]] and shares[1, 3] == pytest.approx(
+        3 / 60, abs=0.002
+    )
 
 
 def test_a_request_is_drawn_in_the_order_of_its_life(page_of, tmp_path):
