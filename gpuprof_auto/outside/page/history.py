@@ -1,6 +1,7 @@
 """The whole period of a long run, with a point for each summary."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gpuprof_auto.outside.history.answer import History, percentiles_of
@@ -16,7 +17,14 @@ from gpuprof_auto.outside.page.blocks import (
     in_units,
     number,
 )
-from gpuprof_auto.outside.page.plots import heat_of_losses, height_of_rows, local_time, rows_axis, unix_ms_of
+from gpuprof_auto.outside.page.plots import (
+    MOST_ROWS,
+    heat_of_losses,
+    height_of_rows,
+    local_time,
+    rows_axis,
+    unix_ms_of,
+)
 from gpuprof_auto.outside.page.requests import request_table
 from gpuprof_auto.outside.page.stalls import stall_table
 from gpuprof_auto.outside.period import MINUTE_NS
@@ -92,7 +100,10 @@ class _Charts:
             ]
             for name in dict.fromkeys(name for one in self._summaries for name in one.lateness)
         }
-        return self._of_losses("lateness", "Who was waited for", shares, _FULL_SHARE)
+        latest = sorted(shares, key=lambda name: -sum(filter(None, shares[name])))[:MOST_ROWS]
+        shown = {name: own for name, own in shares.items() if name in latest}
+        note = f"The {len(shown)} latest of {len(shares):,} ranks." if len(shown) < len(shares) else ""
+        return replace(self._of_losses("lateness", "Who was waited for", shown, _FULL_SHARE), note=note)
 
     def _lines(self, name: str, colour: str, histograms: list[Histogram]) -> list[dict[str, Any]]:
         both = [percentiles_of(histogram) for histogram in histograms]

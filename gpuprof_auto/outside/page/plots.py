@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
+MOST_ROWS = 24  # so that each can be seen and named
+
 # Red is time lost. The scale starts flat, so that noise does not look like a finding.
 _LOSS_SCALE = [[0, "calm"], [0.1, "calm"], [1, "lost"]]
 
@@ -28,11 +30,10 @@ def axis(title: str, **more: Any) -> dict[str, Any]:
 
 
 def rows_axis(names: Sequence[str], **more: Any) -> dict[str, Any]:
-    """Row n is at y = n, from the top. Of very many, only some are named."""
-    every = len(names) // 32 + 1
+    """Row n is at y = n, from the top."""
     return {
-        "tickvals": list(range(len(names)))[::every],
-        "ticktext": [as_label(name) for name in names[::every]],
+        "tickvals": list(range(len(names))),
+        "ticktext": [as_label(name) for name in names],
         "range": [len(names) - 0.5, -0.5],
         "fixedrange": True,
         "showgrid": False,
@@ -53,7 +54,7 @@ def heat_of_losses(x: Sequence[Any], shares: Sequence[Sequence[float | None]], m
         "z": shares,
         "zmin": 0,
         "zmax": most,
-        "ygap": 2 if len(shares) <= 32 else 0,
+        "ygap": 2,
         "colorscale": _LOSS_SCALE,
         "colorbar": {"tickformat": ".2~%", "thickness": 10, "outlinewidth": 0, "nticks": 4, "ypad": 0},
         "hovertemplate": "%{x}: %{z:.2~%} of the time<extra></extra>",

@@ -1,6 +1,7 @@
 """Who is waited for. Both pictures show the figures by which the verdict was reached, and no others."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,14 @@ from gpuprof_auto.outside.page.blocks import (
     in_units,
     percent,
 )
-from gpuprof_auto.outside.page.plots import as_label, axis, heat_of_losses, height_of_rows, rows_axis
+from gpuprof_auto.outside.page.plots import (
+    MOST_ROWS,
+    as_label,
+    axis,
+    heat_of_losses,
+    height_of_rows,
+    rows_axis,
+)
 from gpuprof_auto.outside.ranks.opinions import Excess
 from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.ranks.verdict import NOT_ENOUGH_EVIDENCE, RankVerdict, Verdict
@@ -86,8 +94,9 @@ def _communication_ms(series: Series) -> dict[Member, float]:
 
 
 def _lateness(excesses: Mapping[Member, Excess], verdict: Verdict) -> Chart:
-    members = sorted(excesses, key=lambda member: member.order)
-    numbers = np.unique(np.concatenate([excess.numbers for excess in excesses.values()]))
+    suspects = (member for rank in verdict.ranks for member in excesses if _is_of(member, rank))
+    members = sorted(islice(suspects, MOST_ROWS), key=lambda member: member.order)
+    numbers = np.unique(np.concatenate([excesses[member].numbers for member in members]))
     count = int(np.clip(len(numbers) // _LEAST_STEPS_IN_A_COLUMN, _FEWEST_COLUMNS, _MOST_COLUMNS))
     firsts = np.unique(numbers[np.arange(count) * len(numbers) // count])
     edges = (np.r_[firsts, numbers[-1] + 1] - 0.5).tolist()
@@ -100,6 +109,8 @@ def _lateness(excesses: Mapping[Member, Excess], verdict: Verdict) -> Chart:
         "yaxis": rows_axis([member.name for member in members]),
     }
     note = "The share of the time by which each rank was later than its peers, so that they waited for it."
+    if len(members) < len(excesses):
+        note += f" These are the {len(members)} most suspect of {len(excesses):,}."
     if extremes["x"]:
         note += f" Diamonds are the longest single waits, {_MOST_EXTREMES} at most."
     if verdict.verdict == NOT_ENOUGH_EVIDENCE:

@@ -21,11 +21,14 @@ from gpuprof_auto.outside.page.steps import host_section, step_section
 from gpuprof_auto.outside.page.work import work_sections
 from gpuprof_auto.outside.report.build import Report, Series
 
+_PLOTLY_TAG = b'<script id="plotly">'  # filled in as bytes, since decoding its megabytes takes time
+
 
 def write_page(path: Path, title: str, report: Report, series: Series) -> None:
-    page = render_page(path.parent, title, report, series)
+    page = render_page(path.parent, title, report, series).encode("utf-8", "backslashreplace")
+    before, tag, after = page.partition(_PLOTLY_TAG)
     with appear_by_rename(path) as temporary:
-        temporary.write_text(page, "utf-8", "backslashreplace")
+        temporary.write_bytes(b"".join([before, tag, _plotly_script(), after]) if tag else page)
 
 
 def render_page(folder: Path, title: str, report: Report, series: Series) -> str:
@@ -42,6 +45,7 @@ def render_page(folder: Path, title: str, report: Report, series: Series) -> str
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        optimized=False,  # each template runs once
     )
     return templates.get_template("page.html").render(
         title=title,
@@ -51,7 +55,6 @@ def render_page(folder: Path, title: str, report: Report, series: Series) -> str
         cards=cards_of(report, series, {one.id for one in (*sections, *every_block)}),
         sections=sections,
         charts=charts,
-        plotly=_plotly_script() if charts else "",
     )
 
 
@@ -75,6 +78,5 @@ def _sections(report: Report, series: Series) -> list[Section]:
     ]
 
 
-def _plotly_script() -> str:
-    """Importing plotly.offline for this takes longer than the rest of the page."""
-    return (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
+def _plotly_script() -> bytes:
+    return (files("plotly") / "package_data" / "plotly.min.js").read_bytes()

@@ -181,6 +181,15 @@ def test_on_gpus_the_late_rank_is_coloured_and_those_that_wait_are_not(page_of, 
     assert shares[1].min() > 0.15 and np.delete(shares, 1, axis=0).max() < 0.05
 
 
+def test_of_many_ranks_the_late_one_has_a_row_with_its_name(page_of, tmp_path):
+    schedule = jittered(1, (64, 100))
+    schedule[41] += 3
+    with page_of(write_ranks(tmp_path / "run", in_lockstep(jittered(10, (64, 100)), schedule))) as page:
+        names = page.locator("#lateness .ytick text").all_text_contents()
+        assert names[np.mean(drawn(page, "lateness")[0]["z"], axis=1).argmax()] == "rank 41"
+        assert "most suspect of 64" in page.inner_text("#lateness")
+
+
 def test_the_summaries_show_in_which_minute_a_rank_was_waited_for(page_of, tmp_path):
     forward = jittered(99.4, (2, 3000), spread=0.002)
     forward[1, 2000] += 3000
