@@ -23,6 +23,7 @@ from tests.support.browser import drawn, launched, opened_in, rows_of, zoomed
 from tests.support.gpu_runs import add_samples
 from tests.support.long_runs import summarized, without_early_steps
 from tests.support.models import QWEN3_8B
+from tests.support.programs import RunFolder
 from tests.support.scripted_server import ScriptedServer
 from tests.support.simulated_logs import CHRISTMAS_NS, Log, in_lockstep, jittered, write_ranks
 from tests.support.simulated_traces import LAYERS, Kernel
@@ -222,14 +223,17 @@ def test_a_request_is_drawn_in_the_order_of_its_life(page_of, tmp_path):
     assert parts[0][1] / parts[-1][1] == pytest.approx(3, rel=0.05)
 
 
-def test_names_stay_text_and_tables_sort(page_of, tmp_path):
+def test_names_stay_text_and_tables_sort(browser, tmp_path):
     forward, schedule = jittered(10, (4, 200)), jittered(1, (4, 200))
     schedule[1, 99] += 300
     run = tmp_path / "<b>run #1"
     simulated_traces.write_ranks(
         run, [*LAYERS, Kernel(HOSTILE, 5, 99)], np.ones((4, 5)), np.full((4, 5), 100)
     )
-    with page_of(write_ranks(run, in_lockstep(forward, schedule, schedule_name=HOSTILE))) as page:
+    write_ranks(run, in_lockstep(forward, schedule, schedule_name=HOSTILE))
+    done = RunFolder(run).gpuprof("report", "--html", tmp_path / "report.html")
+    assert "\x1b" not in done.stdout + done.stderr
+    with opened_in(browser, tmp_path / "report.html") as page:
         assert HOSTILE in page.text_content("#findings") and HOSTILE in page.text_content("#spans-decode")
         assert HOSTILE in hover_text(page, page.locator("#step-times .xy2 .point"))
         assert rows_of(page, "kernels-decode")[0][0] == "cutlass_gemm"
@@ -238,7 +242,7 @@ def test_names_stay_text_and_tables_sort(page_of, tmp_path):
         assert HOSTILE in page.locator("#kernels-decode td").first.text_content()
         link = page.locator("#files a").first.evaluate("link => link.href")
         assert Path(unquote(urlparse(link).path)).parent == run
-        assert page.locator("img, b").count() == 0 and page.title() == "gpuprof: <b>run #1"
+        assert page.locator("img, b").count() == 0 and page.title() == f"gpuprof: {run}"
 
 
 def test_many_steps_become_a_few_thousand_points_that_keep_the_extremes(page_of, tmp_path):
