@@ -1,4 +1,4 @@
-"""A table of results, which the terminal and the page both show."""
+"""A table of results for the terminal."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -33,7 +33,7 @@ class Table:
         align = ["left" if table.is_text(column) else "right" for column in range(len(table.headers))]
         cells = [[_on_one_line(format_cell(cell)) for cell in row] for row in table.rows[:most_rows]]
         headers = list(map(_on_one_line, table.headers))
-        more = f"\n... and {len(self.rows) - most_rows:,} more" * (len(self.rows) > most_rows)
+        more = f"\n... and {len(self.rows) - most_rows:,} more" if len(self.rows) > most_rows else ""
         return f"{self.title}\n{tabulate(cells, headers, disable_numparse=True, colalign=align)}{more}"
 
 

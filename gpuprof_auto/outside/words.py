@@ -21,6 +21,11 @@ def name_ranks(numbers: Iterable[int]) -> str:
     return f"{'rank' if len(distinct) == 1 else 'ranks'} {as_ranges(distinct)}"
 
 
+def capitalized(text: str) -> str:
+    """Unlike str.capitalize, it keeps the capitals of GPU and MoE."""
+    return text[:1].upper() + text[1:]
+
+
 def name_of_records(kind: str) -> str:
     return kind.replace("idle_spans", "spans between steps").replace("request_events", "requests")
 

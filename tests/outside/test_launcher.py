@@ -219,3 +219,8 @@ def test_workers_that_share_a_rank_are_told_apart(project):
 def test_a_bad_probe_file_is_named_once(project):
     project.write("mine.toml", "x = [")
     assert project.profile("--probes mine.toml", "true", expect=2).stderr.count("mine.toml") == 1
+
+
+def test_the_launcher_loads_no_library_that_starts_threads_before_the_program(project):
+    code = "import sys, gpuprof_auto.outside.cli.launching; print({'numpy', 'pyarrow'} & set(sys.modules))"
+    assert project.run("python", "-c", code).stdout == "set()\n"

@@ -67,7 +67,7 @@ class Log:
                 names.extend({name} - set(names))
                 parts.append(part := np.zeros(np.size(start_ns), SPAN_RECORD))
                 part["name"], part["start_ns"], part["end_ns"] = names.index(name), start_ns, end_ns
-            return np.concatenate(parts)
+            return np.sort(np.concatenate(parts), order="start_ns")  # as a process writes them
 
         spans = [
             (self.schedule_name, start - schedule - 1000, start - 1000),

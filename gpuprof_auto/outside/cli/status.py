@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,7 +47,7 @@ def status(runs: tuple[Path, ...], watch: bool, check: bool, as_json: bool) -> N
     """
     if watch and check:
         raise InputError("--check answers once, so it does not go with --watch")
-    with long_work(), suppress(KeyboardInterrupt):
+    with long_work(), suppress(KeyboardInterrupt) if watch else nullcontext():
         from gpuprof_auto.outside.evidence.sources import Sources
         from gpuprof_auto.outside.hangs.history import hangs_of, present_hang
         from gpuprof_auto.outside.live.status import read_status

@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 from gpuprof_auto.outside.files import make_private
@@ -10,11 +10,11 @@ from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.records import Warned
 
 # Where an export keeps each process's environment and arguments, which may hold keys. Lists are split by NUL.
-_SCRUB = (
-    "delete from TARGET_INFO_SYSTEM_ENV where name like '%Environment%'",
-    "delete from StringIds where instr(cast(value as blob), x'00') or value like '%GPUPROF_DIR=%'",
-    "delete from META_DATA_CAPTURE where name like '%ENVIRONMENT%' or name like '%ARGUMENT%'",
-)
+_SECRETS = {
+    "TARGET_INFO_SYSTEM_ENV": "name like '%Environment%'",
+    "StringIds": "instr(cast(value as blob), x'00') or value like '%GPUPROF_DIR=%'",
+    "META_DATA_CAPTURE": "name like '%ENVIRONMENT%' or name like '%ARGUMENT%'",
+}
 
 
 def collect_nsys_reports(run: RunDirectory, warnings: list[Warned]) -> list[str]:
@@ -35,8 +35,8 @@ def collect_nsys_reports(run: RunDirectory, warnings: list[Warned]) -> list[str]
 
 def _scrub(export: Path) -> None:
     with closing(sqlite3.connect(export, isolation_level=None)) as database:
-        for statement in _SCRUB:
-            with suppress(sqlite3.DatabaseError):  # any table may be absent
-                database.execute(statement)
+        tables = {name for (name,) in database.execute("select name from sqlite_master")}
+        for table in _SECRETS.keys() & tables:
+            database.execute(f"delete from {table} where {_SECRETS[table]}")
         if database.total_changes:
             database.execute("vacuum")  # copies linger in pages that are no longer in use

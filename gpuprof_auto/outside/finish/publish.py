@@ -12,7 +12,7 @@ import msgspec
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import lines_of, make_private, open_private
-from gpuprof_auto.outside.finish.pieces import ascend_trace
+from gpuprof_auto.outside.finish.ascend import ascend_trace
 from gpuprof_auto.outside.runs.decoding import UNDECODABLE
 from gpuprof_auto.outside.runs.processes import CaptureLog, Process
 from gpuprof_auto.rundir.layout import RunDirectory

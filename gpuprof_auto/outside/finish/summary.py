@@ -211,7 +211,9 @@ def _phases(manifest: Manifest) -> Iterator[str]:
 def _nsys(run: RunDirectory, manifest: Manifest) -> Iterator[str]:
     if manifest.nsys_reports:
         yield f"Nsight Systems wrote {', '.join(manifest.nsys_reports)}"
-        yield "an .nsys-rep may hold the program's arguments and environment; the .sqlite does not"
+        is_scrubbed = not any(".sqlite" in warning.message for warning in manifest.warnings)
+        of_export = "; the .sqlite does not" if is_scrubbed else ""
+        yield f"an .nsys-rep may hold the program's arguments and environment{of_export}"
     elif run.nsys_log.exists():
         yield f"Nsight Systems wrote no report: see {run.nsys_log}"
 

@@ -68,6 +68,7 @@ class GpuFault(NamedTuple):
     rank_name: str
     sentence: str
     next_step: str
+    headline: str
 
 
 class Gpus:
@@ -120,7 +121,12 @@ def find_faults(health: Mapping[str, Health], ranks: Sequence[JobRank]) -> Itera
         title = name[0].upper() + name[1:]
         if own.uncorrected_errors:
             errors = counted(own.uncorrected_errors, "uncorrected memory error")
-            yield GpuFault(name, f"{title}'s GPU had {errors}.", "Drain that GPU: its results may be wrong.")
+            yield GpuFault(
+                name,
+                f"{title}'s GPU had {errors}.",
+                "Drain that GPU: its results may be wrong.",
+                f"Memory errors on the GPU of {name}",
+            )
         if own.throttled < max(_FEWEST_SAMPLES, _LEAST_SHARE * own.busy_samples):
             continue
         reason = max(own.throttled_samples, key=own.throttled_samples.__getitem__)
@@ -138,6 +144,7 @@ def find_faults(health: Mapping[str, Health], ranks: Sequence[JobRank]) -> Itera
             f"{title} ran at {own.throttled_clock_mhz:,.0f} MHz of {own.max_clock_mhz:,}, throttled by"
             f" {reason}{heat}, for {own.throttled / own.busy_samples:.0%} of its busy time.",
             _ADVICE.get(reason, "Check that GPU's power supply and cooling, and drain it meanwhile."),
+            f"Throttling by {reason} slows the GPU of {name}",
         )
 
 

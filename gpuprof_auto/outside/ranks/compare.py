@@ -10,13 +10,13 @@ from gpuprof_auto.outside.advice import with_commands
 from gpuprof_auto.outside.evidence.activity import Logged, Traced
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.health.answer import GpuFault, Gpus, find_faults
-from gpuprof_auto.outside.ranks.assessments import LOGS, PREFLIGHT, TRACES, Assessment, Comparison
+from gpuprof_auto.outside.ranks.assessments import LOGS, PREFLIGHT, TRACES, Assessment, Comparison, Excess
 from gpuprof_auto.outside.ranks.comparable import replica_steps
 from gpuprof_auto.outside.ranks.from_logs import RankSteps, compare_logs
 from gpuprof_auto.outside.ranks.from_traces import compare_traces
 from gpuprof_auto.outside.ranks.peers import partition, working_groups
 from gpuprof_auto.outside.ranks.replicas import Replica, compare_replicas
-from gpuprof_auto.outside.ranks.verdict import Verdict, verdict_of
+from gpuprof_auto.outside.ranks.verdict import Verdict, excesses_behind_verdict, verdict_of
 from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.runs.preflight import read_preflight
 from gpuprof_auto.outside.traces.columns import NOT_FOUND
@@ -42,6 +42,7 @@ class RankEvidence:
         self._most_steps = max(_MOST_STEPS // max(len(sources.ranks), 1), _FEWEST_STEPS_EACH)
         self._logs: dict[JobRank, RankSteps] = {}
         self._traces: defaultdict[JobRank, list[Traced]] = defaultdict(list)
+        self.excesses: dict[JobRank, Excess] = {}  # behind the last verdict
 
     def add_log(self, logged: Logged) -> None:
         """Of a rank that was restarted, the last life counts."""
@@ -67,6 +68,7 @@ class RankEvidence:
         ]
         comparisons = [*within, Comparison([*between, *self._preflight()])]
         verdict = verdict_of(self._sources.ranks, comparisons, self._sources.unread)
+        self.excesses = excesses_behind_verdict(self._sources.ranks, comparisons)
         slow = {(rank.rank, rank.path) for rank in verdict.ranks if rank.slow}
         names = {m.name for m in self._sources.ranks if (m.number, str(m.place)) in slow}
         told = [fault for fault in faults if tells_all_faults or fault.rank_name in names]

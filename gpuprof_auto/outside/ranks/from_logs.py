@@ -16,6 +16,7 @@ from gpuprof_auto.outside.ranks.assessments import (
     LOGS,
     Assessment,
     Comparison,
+    Excess,
     largest_excess,
     more_load,
     not_slow,
@@ -24,7 +25,7 @@ from gpuprof_auto.outside.ranks.assessments import (
 from gpuprof_auto.outside.ranks.lateness import HOST_THRESHOLD, judge_group, over_peers
 from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.traces.columns import Column
-from gpuprof_auto.outside.words import in_ms
+from gpuprof_auto.outside.words import in_ms, in_time
 from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, CPU_WAIT, GC, STOPPED
 
 _BLIND = "a step log cannot tell computing from waiting within the forward"
@@ -91,6 +92,8 @@ def compare_logs(logs: list[RankSteps]) -> Comparison | None:
     judged, rotating_ns = judge_group(np.where(is_usual, excess_ns, 0), cycle_ns, HOST_THRESHOLD)
     comparison = Comparison(rotating_ns=rotating_ns)
     for index, (log, late) in enumerate(zip(logs, judged, strict=True)):
+        late_ns = np.where(rare_ns[index] > 0, rare_ns[index], np.where(is_usual, excess_ns[index], 0))
+        comparison.excesses[log.rank] = Excess(numbers, late_ns, cycle_ns)
         if late.pattern is None:
             assessment = not_slow(log.rank, LOGS, late, _BLIND if is_blind else None)
             if rare_ns[index].any():
@@ -112,7 +115,7 @@ def _with_rare_losses(
     when = f"at step {numbers[worst]}" if count == 1 else f"in {count} steps, most at step {numbers[worst]}"
     reason = ", while its process was stopped" if 2 * stopped_ns[worst] > lost_ns[worst] else ""
     evidence = (
-        f"its peers waited {in_ms(lost_ns.sum())} for it {when}{reason}, {share:.1%} of the time [{LOGS}]"
+        f"its peers waited {in_time(lost_ns.sum())} for it {when}{reason}, {share:.1%} of the time [{LOGS}]"
     )
     assessment = replace(assessment, share=max(share, assessment.share), evidence=evidence)
     if share < HOST_THRESHOLD:

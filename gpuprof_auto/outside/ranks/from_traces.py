@@ -16,6 +16,7 @@ from gpuprof_auto.outside.ranks.assessments import (
     TRACES,
     Assessment,
     Comparison,
+    Excess,
     largest_excess,
     more_load,
     not_slow,
@@ -108,6 +109,9 @@ def _compare(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool)
     comparison = Comparison(rotating_ns=rotating_ns if is_by_step else None)
     for index, (device, host) in enumerate(zip(on_device, on_host, strict=True)):
         rank = by_rank[index][0].rank
+        numbers = steps[index].number[parts.step[index]] if is_by_step else None
+        if numbers is not None:
+            comparison.excesses[rank] = Excess(numbers, lag_ns[index] + of_device_ns[index], length_ns)
         suspected = [host] if is_blind else [device, host]
         late = max((one for one in suspected if one.pattern), key=lambda one: one.excess_ns, default=None)
         if late is None:
@@ -135,7 +139,6 @@ def _compare(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool)
             what = "it reaches collectives later than its peers by AMOUNT"
             reason = load or _where(by_rank, index, late if is_by_step else None)
         cause = "load" if load else "device" if late is device else "host"
-        numbers = steps[index].number[parts.step[index]] if is_by_step else None
         comparison.assessments.append(
             slow(rank, TRACES, late, cause, numbers, what + (f": {reason}" if reason else ""))
         )

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuprof_auto.outside.ranks.assessments import LOGS, PREFLIGHT, TRACES, Assessment, Comparison
+from gpuprof_auto.outside.ranks.assessments import LOGS, PREFLIGHT, TRACES, Assessment, Comparison, Excess
 from gpuprof_auto.outside.runs.job_ranks import JobRank, absent_ranks
 from gpuprof_auto.outside.tables import Cell, Table
-from gpuprof_auto.outside.words import as_ranges, counted, in_ms
+from gpuprof_auto.outside.words import as_ranges, capitalized, counted, in_ms
 
 SLOW_RANK, HEALTHY, NOT_ENOUGH_EVIDENCE = "slow_rank", "healthy", "not_enough_evidence"
 
@@ -72,11 +72,7 @@ class Verdict:
 
 
 def verdict_of(ranks: list[JobRank], comparisons: list[Comparison], unread: Sequence[Path] = ()) -> Verdict:
-    about = defaultdict(list)
-    for assessment in (assessment for comparison in comparisons for assessment in comparison.assessments):
-        about[assessment.rank].append(assessment)
-    final = [_most_telling(about[rank] or [Assessment(rank, "", doubt=_NO_PEER)]) for rank in ranks]
-    final.sort(key=lambda assessment: (not assessment.is_slow, -assessment.share))
+    final = _final_assessments(ranks, comparisons)
     slow, doubtful = [o for o in final if o.is_slow], [o for o in final if o.doubt]
     rotating_ns = max((comparison.rotating_ns or 0 for comparison in comparisons), default=0)
     next_step: str | None = None
@@ -109,7 +105,7 @@ def verdict_of(ranks: list[JobRank], comparisons: list[Comparison], unread: Sequ
             [f"No slow rank: by their {basis}, none of the {len(final)} lags its peers."],
         )
     brief = [assessment for assessment in final if assessment.evidence and not assessment.is_slow]
-    sentences += [f"R{o.rank.name[1:]} was late at times: {o.evidence}." for o in brief[:_MOST_NAMED]]
+    sentences += [f"{capitalized(o.rank.name)} was late at times: {o.evidence}." for o in brief[:_MOST_NAMED]]
     if rotating_ns and not slow:
         sentences.append(
             f"The late rank rotates, at a cost of {in_ms(rotating_ns)} a step, so draining one cannot help:"
@@ -118,6 +114,24 @@ def verdict_of(ranks: list[JobRank], comparisons: list[Comparison], unread: Sequ
     return Verdict(
         verdict, sentences, next_step, round(rotating_ns / 1e6, 4) or None, list(map(_entry, final))
     )
+
+
+def excesses_behind_verdict(ranks: list[JobRank], comparisons: list[Comparison]) -> dict[JobRank, Excess]:
+    """From the kind of evidence that put the first suspect first. Empty unless that went step by step."""
+    for first in _final_assessments(ranks, comparisons)[:1]:
+        alike = [h for h in comparisons if h.excesses and h.assessments[0].source == first.source]
+        if deciding := [h for h in alike if any(assessment is first for assessment in h.assessments)]:
+            return {rank: own for h in (*alike, *deciding) for rank, own in h.excesses.items()}
+    return {}
+
+
+def _final_assessments(ranks: list[JobRank], comparisons: list[Comparison]) -> list[Assessment]:
+    """One for each rank, the most suspect first."""
+    about = defaultdict(list)
+    for assessment in (assessment for comparison in comparisons for assessment in comparison.assessments):
+        about[assessment.rank].append(assessment)
+    final = [_most_telling(about[rank] or [Assessment(rank, "", doubt=_NO_PEER)]) for rank in ranks]
+    return sorted(final, key=lambda assessment: (not assessment.is_slow, -assessment.share))
 
 
 def _most_telling(assessments: list[Assessment]) -> Assessment:
@@ -147,7 +161,7 @@ def _describe_slow(assessment: Assessment) -> str:
         f" on {rank.host}" if rank.host else "",
         f" ({assessment.cause})" if assessment.cause else "",
     )
-    return f"R{rank.name[1:]}{where} is slow{cause}: {assessment.evidence}."
+    return f"{capitalized(rank.name)}{where} is slow{cause}: {assessment.evidence}."
 
 
 def _reasons(doubtful: list[Assessment], absent: list[int], unread: Sequence[Path]) -> list[str]:

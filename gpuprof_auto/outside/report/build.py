@@ -1,12 +1,13 @@
-"""The report: the JSON as it is printed, and what the charts need beside it."""
+"""The report: the JSON as it is printed, and what the page needs beside it."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from gpuprof_auto.outside.advice import with_commands
 from gpuprof_auto.outside.evidence.activity import Activity, Logged, Traced
-from gpuprof_auto.outside.evidence.sources import TraceFile
+from gpuprof_auto.outside.evidence.sources import Sources, TraceFile
 from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.hangs.history import hangs_of
 from gpuprof_auto.outside.hangs.record import Hang
@@ -16,18 +17,19 @@ from gpuprof_auto.outside.history.changes import Change, find_change
 from gpuprof_auto.outside.history.coverage import AnswerPeriod, Coverage
 from gpuprof_auto.outside.history.summary import Summary
 from gpuprof_auto.outside.history.text import change_finding, history_findings
+from gpuprof_auto.outside.ranks.assessments import Excess
 from gpuprof_auto.outside.ranks.compare import RankEvidence
 from gpuprof_auto.outside.ranks.verdict import Verdict
 from gpuprof_auto.outside.report.costs import CaptureCost, FrontEndPauses, cost_of_capture, front_end_pauses
-from gpuprof_auto.outside.report.finding import Finding
+from gpuprof_auto.outside.report.finding import Finding, share_of
 from gpuprof_auto.outside.report.findings import find
-from gpuprof_auto.outside.report.heat import HeatMap
 from gpuprof_auto.outside.report.limits import Given, Limit, Limits
 from gpuprof_auto.outside.report.shares import Condition, as_felt
 from gpuprof_auto.outside.report.stages import Stage, describe_stages
 from gpuprof_auto.outside.report.stalls import Stall, StallGroup, group_stalls, list_stalls, with_gpu
 from gpuprof_auto.outside.report.work import Work, describe_work
 from gpuprof_auto.outside.requests.answer import Requests, describe_requests
+from gpuprof_auto.outside.requests.parts import PARTS
 from gpuprof_auto.outside.requests.served import Served
 from gpuprof_auto.outside.runs.job_ranks import JobRank, Leaders
 from gpuprof_auto.outside.runs.manifest import Phase
@@ -66,14 +68,17 @@ class Report:
 
 @dataclass
 class Series:
+    sources: Sources
+    given: Given
     leaders: list[Activity] = field(default_factory=list)  # of one rank for each replica
-    heat: HeatMap = field(default_factory=HeatMap)
+    traces: list[Traced] = field(default_factory=list)
+    excesses: dict[JobRank, Excess] = field(default_factory=dict)  # by which the ranks were judged
     served: Served | None = None
     summaries: list[Summary] = field(default_factory=list)
 
 
 def build_report(coverage: Coverage, given: Given | None = None) -> tuple[Report, Series]:
-    report, series = _Builder(coverage).build(given or Given())
+    report, series = _Builder(coverage, given or Given()).build()
     history, change = coverage.history, find_change(coverage.summaries)
     series.summaries = coverage.summaries if history or change else []
     earlier = [*([change_finding(change)] if change else ()), *(history_findings(history) if history else ())]
@@ -83,19 +88,29 @@ def build_report(coverage: Coverage, given: Given | None = None) -> tuple[Report
     if history and not earlier and not findings:
         steps = sum(stage.steps for stage in history.stages.values())
         findings = [
-            Finding("healthy", f"Healthy: nothing stands out in the summaries of {steps:,} steps.", None)
+            Finding(
+                "healthy",
+                f"Healthy: nothing stands out in the summaries of {steps:,} steps.",
+                None,
+                "Nothing stands out",
+            )
         ]
     hangs = [finding for finding in findings if finding.kind == "hang"]
     findings = [*hangs, *earlier, *(finding for finding in findings if finding not in hangs)]
+    findings = with_commands(findings, coverage.sources)
     return replace(
         report, findings=findings, period=coverage.covered, history=history, lasting_change=change
     ), series
 
 
 class _Builder:
-    def __init__(self, coverage: Coverage) -> None:
+    def __init__(self, coverage: Coverage, given: Given) -> None:
         self._coverage, sources = coverage, coverage.sources
-        self._sources, self._rank_evidence, self._series = sources, RankEvidence(sources), Series()
+        self._sources, self._rank_evidence, self._series = (
+            sources,
+            RankEvidence(sources),
+            Series(sources, given),
+        )
         self._finder = StallFinder()
         self._step_counts: Counter[JobRank] = Counter()
         self._logged: set[JobRank] = set()
@@ -109,8 +124,8 @@ class _Builder:
         ]
         self._costs = [cost_of_capture(capture, None) for _, capture in self._captures]
 
-    def build(self, given: Given) -> tuple[Report, Series]:
-        sources, leaders = self._sources, self._series.leaders
+    def build(self) -> tuple[Report, Series]:
+        sources, leaders, given = self._sources, self._series.leaders, self._series.given
         for logged in sources.logs():
             self._add_log(logged)
         logs = [leader for leader in leaders if isinstance(leader, Logged)]
@@ -135,6 +150,7 @@ class _Builder:
             if len(sources.ranks) > 1 and (leaders or traces or not history)
             else None
         )
+        self._series.traces, self._series.excesses = traces, self._rank_evidence.excesses
         steps = Steps.join([leader.steps for leader in leaders]) if leaders else None
         shared = [numbers for rank, numbers in self._finder.prefills.items() if rank.shares_collectives]
         shared_prefills = np.concatenate([[], *shared])
@@ -151,6 +167,7 @@ class _Builder:
                 shared_prefills,
                 limits,
                 requests.tails if requests else [],
+                _shares_of_parts(served) if requests else {},
                 hangs,
                 faults,
             ),
@@ -194,20 +211,24 @@ class _Builder:
             logged, not isinstance(activity, Traced) or activity.lacks_kernels.mean() <= _MOST_LACKING
         )
         self._step_counts[rank] += len(steps)
-        self._series.heat.add(activity)
         if self._leaders.includes(activity.rank):
             self._series.leaders.append(activity)
 
     def _notes(self, logs: list[Logged]) -> list[str]:
         return [
-            f"the step log of {log.rank.name} came round: {_what_is_left(log)}; --step-log-size keeps more"
+            f"the step log of {log.rank.name} is full: {_what_is_left(log)}; --step-log-size keeps more"
             for log in logs
             if log.overwritten and not self._coverage.history
         ]
 
 
+def _shares_of_parts(served: Served) -> dict[str, float]:
+    parts_ns = served.parts_ns.sum(axis=1)
+    return {part: share_of(ns, parts_ns.sum()) for part, ns in zip(PARTS, parts_ns, strict=True)}
+
+
 def _what_is_left(log: Logged) -> str:
-    parts = [f"it begins at step {log.steps.number[0]:,}"] * ("steps" in log.overwritten)
+    parts = [f"it begins at step {log.steps.number[0]:,}"] if "steps" in log.overwritten else []
     if "spans" in log.overwritten and log.has_spans.any():
         parts.append(f"its spans begin at step {log.steps.number[log.has_spans][0]:,}")
     elif "spans" in log.overwritten:

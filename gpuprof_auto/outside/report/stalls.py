@@ -9,14 +9,30 @@ import numpy as np
 from gpuprof_auto.outside.health.answer import Gpus
 from gpuprof_auto.outside.period import Period
 from gpuprof_auto.outside.ranks.peers import partition
+from gpuprof_auto.outside.report.finding import Moment
 from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.stalls.detect import Stalled
-from gpuprof_auto.outside.tables import format_cell
 from gpuprof_auto.outside.traces.columns import Column
-from gpuprof_auto.outside.words import as_ms, as_ranges, as_time
+from gpuprof_auto.outside.words import as_ms, as_ranges, as_time, in_time
 from gpuprof_auto.settings.windows import STAGES
 
 MOST_LISTED = 1000  # of each cause
+
+_CAUSES = {
+    "gc": "garbage collection",
+    "compile": "compilation",
+    "cpu_starved": "waiting for a core",
+    "stopped": "a stopped process",
+    "cache_full": "a full KV cache",
+    "capture": "a capture",
+    "waiting": "waiting for a rank",
+    "unknown": "an unknown cause",
+    "hang": "a hang",
+}
+
+
+def name_of_cause(cause: str) -> str:
+    return _CAUSES.get(cause, cause)
 
 
 @dataclass(frozen=True)
@@ -34,17 +50,23 @@ class Stall:
     stack: str | None
     parts_ms: dict[str, float]  # the lost time by cause, the largest first
     gpu: str | None = None  # one whose clock fell meanwhile
+    pid: int | None = None  # where several processes have this rank
+
+    @property
+    def moment(self) -> Moment:
+        return Moment(self.time, self.step, self.duration_ms)
 
     def describe(self) -> str:
         when = f"{datetime.fromisoformat(self.time):%H:%M:%S}, " if self.time else ""
         parts = ", ".join(
-            f"{cause.replace('_', ' ')} {format_cell(ms)} ms" for cause, ms in self.parts_ms.items()
+            f"{name_of_cause(cause)} {in_time(ms * 1e6)}" for cause, ms in self.parts_ms.items()
         )
+        which = f" (pid {self.pid})" if self.pid else ""
         return (
-            f"{when}step {self.step}, rank {self.rank}: {format_cell(self.duration_ms)} ms"
-            f" against {format_cell(self.expected_ms)} expected;"
+            f"{when}step {self.step}, rank {self.rank}{which}: {in_time(self.duration_ms * 1e6)}"
+            f" against {in_time(self.expected_ms * 1e6)} expected;"
             f" {self.detail}{f', while {self.gpu}' if self.gpu else ''}"
-        ) + f" (lost to {parts})" * (len(self.parts_ms) > 1)
+        ) + (f" (lost to {parts})" if len(self.parts_ms) > 1 else "")
 
 
 @dataclass(frozen=True)
@@ -58,9 +80,13 @@ class StallGroup:
     longest: Stall
 
     def describe(self) -> str:
-        repeats = [f"the longest of {self.count:,}, which lost {self.lost_ms:,.0f} ms"] * (self.count > 1)
-        repeats += [f"on ranks {as_ranges(self.ranks)}"] * (len(self.ranks) > 1)
-        return self.longest.describe() + f" ({'; '.join(repeats)})" * bool(repeats)
+        repeats = (
+            [f"the longest of {self.count:,}, which lost {in_time(self.lost_ms * 1e6)}"]
+            if self.count > 1
+            else []
+        )
+        repeats += [f"on ranks {as_ranges(self.ranks)}"] if len(self.ranks) > 1 else []
+        return self.longest.describe() + (f" ({'; '.join(repeats)})" if repeats else "")
 
 
 def with_gpu(stall: Stall, gpus: Gpus) -> Stall:
@@ -105,7 +131,7 @@ def group_stalls(stalls: list[Stalled]) -> list[StallGroup]:
 
 def _whole_ns(rows: Column) -> Column:
     """All that a stall lost, on the row of its cause."""
-    return np.asarray((rows["duration_ns"] - rows["expected_ns"]) * rows["is_largest_share"])
+    return np.where(rows["is_largest_share"], rows["duration_ns"] - rows["expected_ns"], 0)
 
 
 def _by_rank(stalls: list[Stalled]) -> dict[JobRank, list[Stalled]]:
@@ -132,6 +158,7 @@ def _stall(stalled: Stalled, index: int, of_rank: list[Stalled]) -> Stall:
     stacks = (stack.text for stack in stalled.stacks if row["start_ns"] <= stack.time_ns <= row["end_ns"])
     return Stall(
         rank=stalled.rank.number,
+        pid=stalled.rank.pid,
         step=int(row["step"]),
         stage=STAGES[row["stage"]],
         time=time,

@@ -25,6 +25,7 @@ def first_screen(report: Report) -> Iterator[str | Table]:
     if report.startup and report.startup.total_ms > _LONG_START_MS:
         yield from bullet(f"Start-up took {report.startup.describe()}.")
     yield sections.stage_table(report)
+    yield _captured_steps(report)
     if report.history:
         yield history.stage_table(report.history)
 
@@ -41,10 +42,21 @@ def whole_text(report: Report) -> Iterator[str | Table]:
     yield sections.file_table(report)
 
 
+def _captured_steps(report: Report) -> str:
+    counts = [
+        f"{s.captured_steps:,} {name}"
+        for name, s in report.stages.items()
+        if s.captured_steps and not s.profiled
+    ]
+    return (
+        f"Captured steps are left out, since the profiler slows them: {', '.join(counts)}." if counts else ""
+    )
+
+
 def _stalls(report: Report) -> Iterator[str]:
     groups = report.stall_groups
-    yield "\nStalls" * bool(groups)
+    yield "\nStalls" if groups else ""
     for group in groups[:_MOST_GROUPS]:
         yield group.describe()
         yield from (f"    {frame}" for frame in (group.longest.stack or "").splitlines()[:_MOST_FRAMES])
-    yield f"... and {len(groups) - _MOST_GROUPS} more kinds" * (len(groups) > _MOST_GROUPS)
+    yield f"... and {len(groups) - _MOST_GROUPS} more kinds" if len(groups) > _MOST_GROUPS else ""
