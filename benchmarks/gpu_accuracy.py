@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.scores import Score, print_scores
 from gpuprof_auto.outside.evidence.sources import Sources
-from gpuprof_auto.outside.history.coverage import cover
+from gpuprof_auto.outside.history.coverage import select_period
 from gpuprof_auto.outside.report.build import Report, build_report
 from tests.support.gpu_double.server import LOOPS, Batch, Server
 from tests.support.gpu_double.simulated import simulate
@@ -60,7 +60,7 @@ def inject(random: np.random.Generator, batches: list[Batch], ranks: int) -> tup
 def report_on(*scenario: object, **keywords: object) -> tuple[Report, list[Server]]:
     with tempfile.TemporaryDirectory() as folder:
         servers = simulate(Path(folder), *scenario, **keywords)
-        return build_report(cover(Sources([Path(folder)])))[0], servers
+        return build_report(select_period(Sources([Path(folder)])))[0], servers
 
 
 def judge_figures(report: Report, server: Server, answers: Answers) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.scores import Score, print_scores
-from gpuprof_auto.outside.hangs.record import Hang, kept_hangs
+from gpuprof_auto.outside.hangs.record import Hang, read_hangs
 from gpuprof_auto.rundir.layout import RunDirectory
 from tests.engines.hang_trials import REASONS, sglang_in_trouble
 from tests.support.gpu_double.server import LOOPS
@@ -41,7 +41,7 @@ def outcomes_of(cases: list[Case], project: Project) -> Iterator[tuple[Case, boo
         while len(found) < len(cases) and not all(
             f.exists() and time.time() - f.stat().st_mtime > 20 for f in began
         ):
-            for hang in kept_hangs(RunDirectory(run.directory)):
+            for hang in read_hangs(RunDirectory(run.directory)):
                 found.setdefault(int(hang.group.split()[-1]), (hang, time.time()))
             time.sleep(0.1)
     for replica, (case, culprits) in enumerate(zip(cases, culprits_of(cases), strict=True)):

@@ -16,7 +16,7 @@ from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.health.answer import Health
 from gpuprof_auto.outside.history.refresh import refresh
 from gpuprof_auto.outside.history.store import State, Store
-from gpuprof_auto.outside.history.summary import Lateness, Summary
+from gpuprof_auto.outside.history.summary import LatenessSums, Summary
 from gpuprof_auto.outside.period import MINUTE_NS
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.names import Rank
@@ -69,7 +69,7 @@ def busy_minute(folder: Path) -> Summary:
             server.decode(10, batch)
             server.collect(50 * (batch == 6))
         server.finish(name, 121)
-    return refresh(Sources([server.write(folder)]), is_kept=False).total
+    return refresh(Sources([server.write(folder)]), saves=False).total
 
 
 def give_a_month(run: RunDirectory, minute: Summary, ranks: int) -> None:
@@ -78,7 +78,7 @@ def give_a_month(run: RunDirectory, minute: Summary, ranks: int) -> None:
     run.history.mkdir()
     names = [f"rank {rank}" for rank in range(ranks)]
     gpus = dict.fromkeys(names, Health(60, 1712.5, 1980, {"its power cap": 31}, 1650.2, 71, 698, 0, 0))
-    lateness = dict.fromkeys(names, Lateness(123_456_789, MINUTE_NS))
+    lateness = dict.fromkeys(names, LatenessSums(123_456_789, MINUTE_NS))
     end_ns = Sources([run.path]).life().until_ns // MINUTE_NS * MINUTE_NS
     start_ns, store = end_ns - MONTH_MINUTES * MINUTE_NS, Store(run, [])
     state = State(Summary(start_ns, start_ns))

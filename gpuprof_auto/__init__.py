@@ -8,14 +8,14 @@ from importlib import import_module
 
 _HOMES = {
     "detect_slow_ranks": "preflight.group",
-    "forward_nvtx_range": "inside.spans.helpers",
+    "forward_nvtx_range": "inside.spans.manual",
     "instrument": "inside.session",
     "merge_traces": "outside.api",
-    "operations_nvtx_range": "inside.spans.helpers",
-    "profile_method": "inside.spans.helpers",
-    "profile_range": "inside.spans.helpers",
+    "operations_nvtx_range": "inside.spans.manual",
+    "profile_method": "inside.spans.manual",
+    "profile_range": "inside.spans.manual",
     "rpd_to_chrome_trace": "outside.api",
-    "scheduler_nvtx_method": "inside.spans.helpers",
+    "scheduler_nvtx_method": "inside.spans.manual",
     "uninstrument": "inside.session",
 }
 

@@ -1,10 +1,10 @@
 from gpuprof_auto.inside.session import instrument as instrument
 from gpuprof_auto.inside.session import uninstrument as uninstrument
-from gpuprof_auto.inside.spans.helpers import forward_nvtx_range as forward_nvtx_range
-from gpuprof_auto.inside.spans.helpers import operations_nvtx_range as operations_nvtx_range
-from gpuprof_auto.inside.spans.helpers import profile_method as profile_method
-from gpuprof_auto.inside.spans.helpers import profile_range as profile_range
-from gpuprof_auto.inside.spans.helpers import scheduler_nvtx_method as scheduler_nvtx_method
+from gpuprof_auto.inside.spans.manual import forward_nvtx_range as forward_nvtx_range
+from gpuprof_auto.inside.spans.manual import operations_nvtx_range as operations_nvtx_range
+from gpuprof_auto.inside.spans.manual import profile_method as profile_method
+from gpuprof_auto.inside.spans.manual import profile_range as profile_range
+from gpuprof_auto.inside.spans.manual import scheduler_nvtx_method as scheduler_nvtx_method
 from gpuprof_auto.outside.api import merge_traces as merge_traces
 from gpuprof_auto.outside.api import rpd_to_chrome_trace as rpd_to_chrome_trace
 from gpuprof_auto.preflight.group import detect_slow_ranks as detect_slow_ranks

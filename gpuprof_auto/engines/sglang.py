@@ -79,9 +79,10 @@ def _describe(mode: str, batch: Any, context: Any) -> dict[str, Any]:
     stage, requests, is_real = STAGE_OF_MODE.get(mode, "other"), batch.reqs, False
     # extend_num_tokens keeps its prefill value during decode.
     extend_tokens = None if stage == "decode" else getattr(batch, "extend_num_tokens", None)
-    for request in requests if stage else ():
-        if is_real := not str(request.rid).startswith(sglang_warmup.unreal_ids):
-            break
+    if stage:
+        for request in requests:
+            if is_real := not str(request.rid).startswith(sglang_warmup.unreal_ids):
+                break
     return {
         "stage": stage or "other",
         "mode": mode,

@@ -44,11 +44,14 @@ def batching_settings(manager: Any, /, *args: Any, **kwargs: Any) -> dict[str, A
 @contextmanager
 def generating(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
     outer = _thread.generation
-    _thread.generation = _Generation(model, is_draft=outer is not None and outer.model is not model)
+    _thread.generation = generation = _Generation(
+        model, is_draft=outer is not None and outer.model is not model
+    )
     try:
         yield
     finally:
-        _thread.generation, _thread.ended = outer, _thread.generation
+        _thread.generation, _thread.ended = outer, generation
+        generation.model = None  # or the program could not free it
 
 
 def generation_begins(*args: Any, **kwargs: Any) -> list[dict[str, Any]] | None:

@@ -60,7 +60,10 @@ def scheduled(output: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Events:
     events = []
     for rid in (*cached, *resumed, *(rid for rid in _in_prompt if rid in output.num_scheduled_tokens)):
         request = scheduler.requests[rid]
-        (_in_prompt.add if request.num_computed_tokens < request.num_tokens else _in_prompt.discard)(rid)
+        if request.num_computed_tokens < request.num_tokens:
+            _in_prompt.add(rid)
+        else:
+            _in_prompt.discard(rid)
         if not request.num_output_tokens:
             _without_token[rid] = request
         name = "resumed" if request.num_output_tokens else "scheduled"

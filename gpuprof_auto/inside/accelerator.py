@@ -62,7 +62,7 @@ def synchronize() -> None:
 
 
 def free_bytes() -> int | None:
-    if not is_real_execution() or not (device := module()):
+    if not is_safe_to_profile() or not (device := module()):
         return None
     try:
         return int(device.mem_get_info(index())[0])
@@ -70,7 +70,7 @@ def free_bytes() -> int | None:
         return None
 
 
-def is_real_execution() -> bool:
+def is_safe_to_profile() -> bool:
     """False while torch builds a graph or runs a backward pass.
 
     A device sync would void a graph capture, and autograd puts back the profiler state that it

@@ -28,7 +28,7 @@ class Guard:
         self.is_off = True
         with suppress(RecursionError):  # the twin has no frames of its own
             # A hook sees requests, so its error may quote one.
-            message = f"{self._feature} is switched off after {type(error).__name__}"
+            message = f"{self._feature} failed with {type(error).__name__} and is now off"
             self._journal.warn(self._warning, message, shown_only=f": {_first_line(error)}")
             for callback in self.when_off:
                 callback()

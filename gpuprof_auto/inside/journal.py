@@ -37,7 +37,7 @@ class Journal:
         self._is_admitted: bool | None = None
         self._is_engine_worker = False
         self._unwritten: list[Record] = []
-        self._minor: list[Record] = []
+        self._awaiting_folder: list[Record] = []
         self.lock = threads.RLock()  # the step log's too: a garbage collection could take two in any order
 
     def is_kept(self) -> bool:
@@ -75,8 +75,8 @@ class Journal:
                 host, python = socket.gethostname(), platform.python_version()
                 pid, why = os.getpid(), core.why_not_native
                 self.append(ProcessStarted(host, pid, python, why, os.getppid(), process_start_ns()))
-                while self._minor:
-                    self.append(self._minor.pop(0))
+                while self._awaiting_folder:
+                    self.append(self._awaiting_folder.pop(0))
                 self.count_disk(_FOLDER_BYTES)
             return self._folder
 
@@ -93,10 +93,10 @@ class Journal:
         except OSError as error:
             self.warn("cannot-write", f"cannot write to the run directory: {error.strerror}")
 
-    def note_beside_others(self, record: Record) -> None:
+    def note_once_folder_exists(self, record: Record) -> None:
         """It is not worth a folder, and waits for one."""
         if self._folder is None:
-            self._minor.append(record)
+            self._awaiting_folder.append(record)
         else:
             self.note(record)
 

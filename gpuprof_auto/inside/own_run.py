@@ -4,7 +4,7 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from gpuprof_auto.rundir.layout import RunDirectory, create_dated_run, timestamp
 
@@ -16,7 +16,8 @@ def choosing_run(first: RunDirectory) -> Iterator[None]:
     """Sets the variables, which children inherit. Others wait until this process has its folder there."""
     first.create()
     with first.start_lock.open("ab") as lock:
-        fcntl.lockf(lock, fcntl.LOCK_EX)
+        with suppress(OSError):  # some file systems have no locks
+            fcntl.lockf(lock, fcntl.LOCK_EX)
         run = [first, *first.newer_runs()][-1]
         if _has_ended(run):
             (run := create_dated_run(first.path)).create()

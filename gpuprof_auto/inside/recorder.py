@@ -29,14 +29,14 @@ from gpuprof_auto.inside.log.waits import READ_EVERY_NS, RunQueue
 from gpuprof_auto.inside.spans.layers import LayerSpans
 from gpuprof_auto.inside.steps.device_time import DeviceTimer
 from gpuprof_auto.inside.steps.expected import ExpectedTimes
-from gpuprof_auto.inside.steps.step import Description, InferredStage, StepSource
+from gpuprof_auto.inside.steps.source import Description, InferredStage, StepSource
 from gpuprof_auto.rundir.names import Rank
 from gpuprof_auto.rundir.records import EngineSettings, StepRecord, WorkerReady
 from gpuprof_auto.rundir.step_log import CACHE_FULL, DEVICE_STEP, DEVICE_STEPS
 from gpuprof_auto.settings.options import Settings
 
 _STEPS_BEFORE_ADVICE = 3
-_STEPS_PER_LOOK = 64  # for a GPU, in a process that has none
+_STEPS_PER_DEVICE_CHECK = 64  # for a GPU, in a process that has none
 _MOST_CONTINUED = 1024
 _MOST_MODELS = 8
 _IDLE_GAP_NS = 50_000_000  # the core tells of every step after such a gap
@@ -61,7 +61,7 @@ class Recorder:
 
     def _start_process(self) -> None:
         """All the state that a forked child begins anew."""
-        self.log = StepLog(self.journal, self.settings.step_log_bytes * self.settings.step_log)
+        self.log = StepLog(self.journal, self.settings.step_log_bytes if self.settings.step_log else 0)
         self.progress = core.Progress()
         self._expected, self._expected_on_device = ExpectedTimes(), ExpectedTimes()
         self.capturer = Capturer(self.settings, self.journal, self.layers, self.progress)
@@ -80,10 +80,10 @@ class Recorder:
         self._tally: Tally | None = None
         self._listener: Listener | None = None
         self._watcher: Watcher | None = None
-        self._continued: dict[core.Step, None] = {}  # those that await their later call, oldest first
+        self._continued: dict[core.Step, bool] = {}  # those that await their later call, oldest first
         self._is_engine_worker = False
         self._start_counting()
-        core.count_steps(self.progress, self, self.step, self._expected.ended)
+        core.attach_recorder(self.progress, self, self.step, self._expected.ended)
         core.set_condition(NO_RANK_YET, True)
         core.set_condition(HAS_DEVICE, False)
 
@@ -119,57 +119,57 @@ class Recorder:
     def graph_capture_ends(self) -> None:
         self._standstill.captures_graph, self._standstill.passed_ns = False, monotonic_ns()
 
-    def builds_graphs(self) -> bool:
-        """Whether `has_built_graphs` is due."""
+    def graph_building_begins(self) -> bool:
+        """Whether `graph_building_ends` is due."""
         rank = self._ready.rank if self._ready else default_rank()
         return not self.capturer.is_recording and self.graphs.call_begins(rank.number)
 
-    def has_built_graphs(self) -> None:
+    def graph_building_ends(self) -> None:
         self.graphs.call_ends()
 
     def other_profiler_arrives(self) -> None:
-        self.graphs.give_way()
+        self.graphs.stop_for_other_profiler()
         self.capturer.other_profiler_arrives()
 
-    def is_real_call(self) -> bool:
+    def may_be_step(self) -> bool:
         """Not one that builds a graph. An engine's steps are its scheduler's, which nothing compiles."""
-        if self._is_engine_worker and not self.progress.is_capturing:
+        if self._is_engine_worker and not self.progress.is_armed:
             return True
         if self._device is not None or not self.progress.count:
-            return accelerator.is_real_execution()
+            return accelerator.is_safe_to_profile()
         return torch_api.torch is None or not torch_api.is_compiling_or_in_backward()
 
     def step_begins(self, step: core.Step, description: Description) -> None:
         """Before its clock starts."""
         if (before := self.step.get()) in self._continued:  # its later call never came
             self._end_continued(before)
-        if not step.is_real:
+        if not step.is_counted:
             self.idle()
             return
         self._end_gap()
         if "drafted" in description:
             self._results.expect(step, description)
-        if not self._has_met_a_step:
-            self._meet_first_step(step.source, isinstance(description, InferredStage))
-        if step.number >= self._next_look:
-            self._look_around(step)
-        if self.progress.is_capturing:
+        if not self._has_noted_first_step:
+            self._note_first_step(step.source, isinstance(description, InferredStage))
+        if step.number >= self._next_device_check:
+            self._find_device_and_check_stages(step)
+        if self.progress.is_armed:
             self.capturer.step_begins(self._record_for_windows(step, description), step.source.idle_follows)
             step.is_captured = self.capturer.is_recording
         self._notice_gap(self.progress.latest, step)
         self._skip_plain_steps(marks_device=self._mark_device(step, is_work_probe=False))
 
-    def step_goes_on(self, step: core.Step) -> None:
+    def first_call_returned(self, step: core.Step) -> None:
         """Its first call has returned, and a later one belongs to it."""
         was_open, step.is_open = step.is_open, False
-        if was_open and step.is_real:
+        if was_open and step.is_counted:
             if len(self._continued) >= _MOST_CONTINUED:
                 self._end_continued(next(iter(self._continued)))
-            self._continued[step], self.progress.next_heard = None, 0
+            self._continued[step], self.progress.notify_from_step = True, 0
             self._mark_device(step, is_work_probe=False)
             step.stop_clock()
 
-    def step_is_over(self) -> None:
+    def last_call_returned(self) -> None:
         """That later call has returned."""
         if (step := self.step.get()) in self._continued:
             step.stop_clock()
@@ -184,7 +184,7 @@ class Recorder:
             self.collect_device_times(step)
         if was_off_cpu:
             self._run_queue.step_was_off_cpu(step)
-        if self.progress.is_capturing:
+        if self.progress.is_armed:
             if self._device is None or self._device_guard.is_off:
                 self._notice_slowness(step, step.end_ns - step.start_ns, self._expected)
             self.capturer.step_ends(step.source.idle_follows)
@@ -216,7 +216,7 @@ class Recorder:
             self._end_wait()
             self.progress.is_idle = self._standstill.reports_idleness = True
             core.log_idleness()
-            self._catch_up()
+            self._pause_between_steps()
 
     def maybe_idle(self) -> None:
         """There is no work, unless a step follows soon."""
@@ -226,8 +226,8 @@ class Recorder:
         """There is work, but no batch can run."""
         if (step := self.step.get()) is None or not step.is_open:
             if self._wait is None:
-                self._wait, self.progress.next_heard = pauses.logged(CACHE_FULL, self.journal), 0
-            self._catch_up()
+                self._wait, self.progress.notify_from_step = pauses.logged(CACHE_FULL, self.journal), 0
+            self._pause_between_steps()
 
     def start_over(self) -> None:
         """What was taken for steps so far was something else."""
@@ -243,22 +243,22 @@ class Recorder:
                 step.set_device_time(times_ns[1] - times_ns[0])
                 core.log_record(DEVICE_STEPS, DEVICE_STEP.pack(*times_ns, step.start_ns))
                 self.progress.device_ns = time_ns
-                if self.progress.is_capturing:
+                if self.progress.is_armed:
                     self._notice_slowness(step, time_ns, self._expected_on_device)
                 self._expected_on_device.add(step, time_ns)
 
     def close(self) -> None:
-        self.graphs.give_way()
+        self.graphs.stop_for_other_profiler()
         self.capturer.close()
         self.layers.close()
-        self._let_go()
+        self._close_files_and_watcher()
 
     def restart_in_child(self) -> None:
         # The child of a recording process has inherited a profiler that it can neither use nor stop.
         self.graphs.disown()
         if was_recording := self.capturer.disown():
             self.settings = replace(self.settings, windows=())
-        self._let_go()
+        self._close_files_and_watcher()
         self.journal.restart_in_child()
         self.startup.restart_in_child()
         self._start_process()
@@ -268,10 +268,10 @@ class Recorder:
     def _start_counting(self) -> None:
         core.clear_tally()
         self.progress.latest = None
-        self.progress.count = self.progress.next_heard = self._next_look = 0
-        self._has_met_a_step = self._has_stages = False
+        self.progress.count = self.progress.notify_from_step = self._next_device_check = 0
+        self._has_noted_first_step = self._has_stages = False
 
-    def _let_go(self) -> None:
+    def _close_files_and_watcher(self) -> None:
         self._abandon_step()
         self.log.close()
         self._end_wait()
@@ -287,13 +287,13 @@ class Recorder:
 
     def _skip_plain_steps(self, marks_device: bool) -> None:
         are_plain = self._is_engine_worker and not marks_device and not self._continued and self._wait is None
-        self.progress.next_heard = self._next_look if are_plain else 0
+        self.progress.notify_from_step = self._next_device_check if are_plain else 0
 
-    def _catch_up(self) -> None:
+    def _pause_between_steps(self) -> None:
         """The loop may now spin for long, which would fill an open piece."""
         self._standstill.passed_ns = monotonic_ns()
         self.collect_device_times()
-        if self.progress.is_capturing:
+        if self.progress.is_armed:
             self.capturer.suspend()
 
     def _end_wait(self) -> None:
@@ -321,11 +321,13 @@ class Recorder:
     def _running_step(self) -> core.Step | None:
         step = self.step.get()
         return (
-            step if step is not None and step.is_real and (step.is_open or step in self._continued) else None
+            step
+            if step is not None and step.is_counted and (step.is_open or step in self._continued)
+            else None
         )
 
     def _end_continued(self, step: core.Step) -> None:
-        if not self._continued.pop(step, True):  # else another thread has
+        if self._continued.pop(step, False):  # else another thread has
             core.end_step(step)
 
     def _mark_device(self, step: core.Step, is_work_probe: bool, stream: Any = None) -> bool:
@@ -338,7 +340,7 @@ class Recorder:
     def _notice_slowness(self, step: core.Step, duration_ns: int, expected: ExpectedTimes) -> None:
         is_awaited = self.capturer.awaits_slow_step and not step.is_captured
         if is_awaited and self._listener is not None and (expected_ns := expected.of(step)):
-            self._listener.tell_of_slow_step(_record_of(step), duration_ns, expected_ns, self.progress.count)
+            self._listener.release_windows(_record_of(step), duration_ns, expected_ns, self.progress.count)
 
     def _notice_gap(self, before: core.Step | None, step: core.Step) -> None:
         if before is not None and not before.end_ns:
@@ -350,12 +352,14 @@ class Recorder:
         elif before is None or monotonic_ns() - before.end_ns > READ_EVERY_NS:
             self._run_queue.log_wait(step.thread)  # or it would be put down to this step
 
-    def _look_around(self, step: core.Step) -> None:
-        self._next_look = step.number + (1 if step.number < _STEPS_PER_LOOK else _STEPS_PER_LOOK)
+    def _find_device_and_check_stages(self, step: core.Step) -> None:
+        self._next_device_check = step.number + (
+            1 if step.number < _STEPS_PER_DEVICE_CHECK else _STEPS_PER_DEVICE_CHECK
+        )
         if self._device is not None:
             self._device.look_again()
         elif self.log.exists and (device := accelerator.module()) is not None:
-            self._device, self.progress.are_ends_heard = DeviceTimer(device), True
+            self._device, self.progress.notifies_every_end = DeviceTimer(device), True
             core.set_condition(HAS_DEVICE, True)
             if found := Guard(self.journal, "naming the GPU").call(accelerator.identity):
                 self.journal.note(found)
@@ -366,14 +370,14 @@ class Recorder:
                 advice = f"the steps have no stage, so {', '.join(hopeless)} cannot fire: use --capture any:5"
                 self.journal.warn("no-stages", advice)
 
-    def _meet_first_step(self, source: StepSource, is_inferred: bool) -> None:
+    def _note_first_step(self, source: StepSource, is_inferred: bool) -> None:
         self.log.create()
         ready = self._become_worker(default_rank(), source.name)
         if (ready := replace(ready, step_source=source.name, stages_inferred=is_inferred)) != self._ready:
             self._ready = ready
             self.journal.note(ready)
         self.startup.first_step_begins()
-        self._has_met_a_step = True
+        self._has_noted_first_step = True
 
     def _become_worker(self, rank: Rank, step_source: str) -> WorkerReady:
         with self._lock:
@@ -382,22 +386,24 @@ class Recorder:
                 torch_version = torch_api.torch and str(torch_api.torch.__version__)
                 self._ready = WorkerReady(rank, step_source, False, torch_version)
                 if self.journal.is_kept():
-                    Guard(self.journal, "live control", "cannot-write").call(self._go_live, rank)
+                    Guard(self.journal, "listening for gpuprof capture", "cannot-write").call(
+                        self._start_watcher, rank
+                    )
                     self.journal.note(self._ready)
                     if self.settings.ranks is None or rank.number in self.settings.ranks:
                         self.capturer.arm(None, self.settings, self.settings.windows)
             return self._ready
 
-    def _go_live(self, rank: Rank) -> None:
+    def _start_watcher(self, rank: Rank) -> None:
         assert self.journal.run is not None
         folder, control = self.journal.folder(), self.journal.run.control
         self._tally = tally = Tally(folder.tally)
         control.touch(0o600)  # the twin pays an exception for each look at a missing file
         self._listener = Listener(self.capturer, self.journal, control, folder.path.name, rank)
-        looking = Guard(self.journal, "noticing a standstill")
+        looking = Guard(self.journal, "hang detection")
         duties = {
             "the heartbeat": lambda: tally.beat(looking.call(self._standstill.look)),
-            "reading the load": self._requests.remind,
+            "reading the queue and the KV cache": self._requests.mark_load_due,
             "writing the journal": self.journal.catch_up,
             "checking the step log": self.log.replace_if_lost,
             "ending captures in time": self.capturer.ask_for_tick,

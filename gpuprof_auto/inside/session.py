@@ -22,7 +22,7 @@ from gpuprof_auto.inside.probes import ray_actors
 from gpuprof_auto.inside.probes.attach import AttachedTable
 from gpuprof_auto.inside.probes.main_script import MainScriptWatcher
 from gpuprof_auto.inside.probes.plug_ins import plug_in_tables
-from gpuprof_auto.inside.probes.preflight import Preflight
+from gpuprof_auto.inside.probes.preflight import PreflightRunner
 from gpuprof_auto.inside.probes.root_module import RootModuleSteps
 from gpuprof_auto.inside.probes.scopes import Instrumentation
 from gpuprof_auto.inside.recorder import Recorder
@@ -50,7 +50,7 @@ class Session:
         self._signals.install(self._undo)
         self._undo.callback(self._recorder.close)
         own, engines = self._recorder.settings.user_tables(), engine_tables(plug_in_tables(self.journal))
-        root_steps, preflight = RootModuleSteps(self._recorder), Preflight(self._recorder, engines)
+        root_steps, preflight = RootModuleSteps(self._recorder), PreflightRunner(self._recorder, engines)
         self._undo.callback(root_steps.switch_off)
         # Before any probe wraps a method that it inherits from Module.
         if not any(table.has_steps for table in own):
@@ -128,7 +128,7 @@ class Session:
                     )
         self._when_torch_is_imported(steps.install)
 
-    def _watch_torch(self, preflight: Preflight) -> None:
+    def _watch_torch(self, preflight: PreflightRunner) -> None:
         recorder = self._recorder
         self._when_torch_is_imported(lambda _: recorder.layers.update())
         self._when_imported(
@@ -243,7 +243,7 @@ def _after_fork() -> None:
 
 def _at_exit() -> None:
     if _session is not None:
-        Guard(_session.journal, "the last checks").call(_session.program_exits)
+        Guard(_session.journal, "writing the logs at exit").call(_session.program_exits)
 
 
 # Python ignores what these two raise, so no signal handler may run in them.

@@ -12,7 +12,7 @@ from typing import Any
 _CLEAN_UP_S = 0.2
 
 
-def start_in_a_fork(work: Callable[[], object]) -> int:
+def _start_in_a_fork(work: Callable[[], object]) -> int:
     """Returns the pid of the fork, which exits with 0 unless the work raises."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # the launcher's other threads hold no lock
@@ -25,6 +25,17 @@ def start_in_a_fork(work: Callable[[], object]) -> int:
         os._exit(1)
 
 
+def start_interruptible(work: Callable[[], object], number: int) -> int:
+    """In a fork, where that signal raises KeyboardInterrupt."""
+
+    def work_until_interrupted() -> None:
+        signal.signal(number, signal.default_int_handler)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+        work()
+
+    return _start_in_a_fork(work_until_interrupted)
+
+
 def ask_a_fork(work: Callable[[], object]) -> Any:
     """So the launcher stays small. The answer comes as JSON."""
     read_end, write_end = os.pipe()
@@ -34,7 +45,7 @@ def ask_a_fork(work: Callable[[], object]) -> Any:
             reader.close()
             print(json.dumps(work()), file=writer, flush=True)
 
-        pid = start_in_a_fork(answer)
+        pid = _start_in_a_fork(answer)
         writer.close()
         line = reader.readline()  # another thread's fork may keep the pipe open
     with suppress(ChildProcessError):  # the launcher's main thread reaps any child
@@ -46,12 +57,7 @@ class TimedFork:
     """Work that may be given up."""
 
     def __init__(self, work: Callable[[], object]) -> None:
-        def work_until_interrupted() -> None:
-            signal.signal(signal.SIGRTMIN, signal.default_int_handler)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGRTMIN})
-            work()
-
-        self._pid = start_in_a_fork(work_until_interrupted)
+        self._pid = start_interruptible(work, signal.SIGRTMIN)
         self._status: int | None = None
 
     def has_ended_by(self, deadline_s: float) -> bool:

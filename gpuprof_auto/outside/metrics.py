@@ -14,8 +14,8 @@ from prometheus_client.registry import Collector
 from gpuprof_auto.outside.advice import AFTER_STALLS
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.files import appear_by_rename
-from gpuprof_auto.outside.hangs.history import present_hang
-from gpuprof_auto.outside.hangs.record import kept_hangs
+from gpuprof_auto.outside.hangs.find import present_hang
+from gpuprof_auto.outside.hangs.record import read_hangs
 from gpuprof_auto.outside.health.answer import Gpus
 from gpuprof_auto.outside.health.samples import REASONS, UNKNOWN
 from gpuprof_auto.outside.history.store import MINUTES, State
@@ -85,7 +85,7 @@ def _of_run(sources: Sources, state: State) -> Iterator[Metric]:
     )
     yield _counter("requests", "Requests that have ended", {(): total.requests.count})
     parts_s = {part: total.requests.parts_ns.get(part, 0) / 1e9 for part in PARTS}
-    yield _counter("request_seconds", "Where those spent their time", parts_s, "part")
+    yield _counter("request_seconds", "Where the requests that have ended spent their time", parts_s, "part")
     late = {_rank_of(name): own for name, own in total.lateness.items()}
     yield _counter(
         "rank_lateness_seconds",
@@ -95,7 +95,7 @@ def _of_run(sources: Sources, state: State) -> Iterator[Metric]:
     )
     yield _counter(
         "rank_compared_seconds",
-        "Time in which that was measured",
+        "Time in which a rank was compared with its peers",
         {r: one.compared_ns / 1e9 for r, one in late.items()},
         "rank",
     )
@@ -120,10 +120,12 @@ def _step_times(stages: Mapping[str, StageSums]) -> Metric:
 def _hangs(sources: Sources) -> Iterator[Metric]:
     hang = present_hang(sources, reads_stack=False)
     yield _gauge("hang", "1 while the run hangs", {(): int(hang is not None)})
-    yield _gauge("hang_duration_seconds", "How long it has", {(): hang.since_s if hang else 0})
+    yield _gauge(
+        "hang_duration_seconds", "How long the present hang has lasted", {(): hang.since_s if hang else 0}
+    )
     awaited = {(rank, hang.reason): 1 for rank in [*map(str, hang.waiting_for)] or ["all"]} if hang else {}
     yield _gauge("hang_waiting_for", "1 for each rank that the others wait for", awaited, "rank", "reason")
-    yield _counter("hangs", "Hangs that were told", {(): len(kept_hangs(sources.runs[0].directory))})
+    yield _counter("hangs", "Hangs that were found", {(): len(read_hangs(sources.runs[0].directory))})
 
 
 def _gpus(sources: Sources, total: Summary, is_live: bool) -> Iterator[Metric]:
@@ -131,21 +133,27 @@ def _gpus(sources: Sources, total: Summary, is_live: bool) -> Iterator[Metric]:
     fresh = {_rank_of(name): s for name, s in latest.items() if s.unix_ns > time.time_ns() - _FRESH_NS}
     for name, text, field, factor in (
         ("gpu_clock_hertz", "The clock of a rank's GPU", "clock_mhz", 1e6),
-        ("gpu_max_clock_hertz", "Its highest clock", "max_clock_mhz", 1e6),
-        ("gpu_temperature_celsius", "Its temperature", "temperature_c", 1),
-        ("gpu_power_watts", "Its power", "power_w", 1),
+        ("gpu_max_clock_hertz", "The highest clock of a rank's GPU", "max_clock_mhz", 1e6),
+        ("gpu_temperature_celsius", "The temperature of a rank's GPU", "temperature_c", 1),
+        ("gpu_power_watts", "The power that a rank's GPU draws", "power_w", 1),
     ):
         values = {rank: getattr(sample, field) for rank, sample in fresh.items()}
         yield _gauge(
             name, text, {rank: factor * value for rank, value in values.items() if value != UNKNOWN}, "rank"
         )
-    gpus = {_rank_of(name): health for name, health in total.gpus.items()}
+    gpus = {_rank_of(name): health for name, health in reversed(total.gpus.items())}  # the first of several
     throttled = {
         (rank, label): own.throttled_samples.get(reason, 0)
         for rank, own in gpus.items()
         for reason, label in _REASON_LABELS.items()
     }
-    yield _counter("gpu_throttled_seconds", "Time under 90% of that clock", throttled, "rank", "reason")
+    yield _counter(
+        "gpu_throttled_seconds",
+        "Time for which a GPU was held under 90% of its highest clock",
+        throttled,
+        "rank",
+        "reason",
+    )
     errors = {
         (rank, kind): getattr(own, f"{kind}_errors")
         for rank, own in gpus.items()

@@ -65,11 +65,11 @@ class _Stretch(NamedTuple):
 
 
 class _Process:
-    def __init__(self, log: Process, start_ns: int, now_ns: int) -> None:
-        self.start_ns, self.is_worker = start_ns, log.last(WorkerReady) is not None
-        lengths_ns = {ended.number: ended.duration_ns for ended in log.every(PhaseEnded)}
-        open_until_ns = now_ns if log.folder.is_alive() else 0
-        phases = [phase for phase in log.every(PhaseBegan) if phase.name.startswith(_PHASE)]
+    def __init__(self, process: Process, start_ns: int, now_ns: int) -> None:
+        self.start_ns, self.is_worker = start_ns, process.last(WorkerReady) is not None
+        lengths_ns = {ended.number: ended.duration_ns for ended in process.every(PhaseEnded)}
+        open_until_ns = now_ns if process.folder.is_alive() else 0
+        phases = [phase for phase in process.every(PhaseBegan) if phase.name.startswith(_PHASE)]
         self.phases = [
             _Stretch(
                 phase.unix_time_ns,
@@ -81,7 +81,7 @@ class _Process:
             )
             for phase in phases
         ]
-        spent = log.every(TimeSpent)
+        spent = process.every(TimeSpent)
         self._stretches = [
             _Stretch(s.unix_time_ns, s.unix_time_ns + s.duration_ns, s.what, s.packages_ns) for s in spent
         ]

@@ -99,7 +99,8 @@ def _without_shared_devices(measured: Sequence[PreflightMeasured]) -> list[Prefl
 def _rounds_at_one_size(measured: list[PreflightMeasured]) -> dict[str, dict[int, list[float]]]:
     """By test and result: the largest size that fitted on every rank."""
     found = {}
-    for test in measured[0].rates if measured else ():
-        if sizes := set.intersection(*(set(result.rates.get(test, ())) for result in measured)):
-            found[test] = {id(result): result.rates[test][max(sizes, key=int)] for result in measured}
+    if measured:
+        for test in measured[0].rates:
+            if sizes := set.intersection(*(set(result.rates.get(test, ())) for result in measured)):
+                found[test] = {id(result): result.rates[test][max(sizes, key=int)] for result in measured}
     return found

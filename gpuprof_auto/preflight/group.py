@@ -23,7 +23,7 @@ from gpuprof_auto.preflight.measure import TIMEOUT_S, measure_rank, own_device_i
 from gpuprof_auto.rundir.records import PreflightMeasured
 
 _POLL_S = 0.1
-_FAREWELL_S = 5
+_GRACE_S = 5
 
 _calls = count()
 
@@ -79,7 +79,7 @@ def measure_launched_ranks(rank: int, world_size: int, threshold: float, timeout
 
 def _measure_all(store: Any, rank: int, world_size: int, threshold: float, timeout_s: float) -> Preflight:
     prefix = f"gpuprof/preflight/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_calls)}"
-    deadline = time.monotonic() + timeout_s + _FAREWELL_S  # a rank whose device hangs still gets to say so
+    deadline = time.monotonic() + timeout_s + _GRACE_S  # a rank whose device hangs still gets to say so
     measured = {rank: measure_rank(rank, world_size, own_device_index(sys.modules["torch"]), timeout_s)}
 
     def has_all() -> bool:
@@ -93,9 +93,7 @@ def _measure_all(store: Any, rank: int, world_size: int, threshold: float, timeo
         _wait_until(has_all, deadline)
         store.add(f"{prefix}/read", 1)
         if rank == 0:  # it may hold the store
-            _wait_until(
-                lambda: store.add(f"{prefix}/read", 0) >= len(measured), time.monotonic() + _FAREWELL_S
-            )
+            _wait_until(lambda: store.add(f"{prefix}/read", 0) >= len(measured), time.monotonic() + _GRACE_S)
     return compare_ranks(list(measured.values()), threshold)
 
 

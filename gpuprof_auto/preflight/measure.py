@@ -36,7 +36,8 @@ def measure_rank(rank: int, world_size: int, device_index: int, timeout_s: float
     try:
         output, errors = bench.communicate(timeout=timeout_s)
         failure = _last_line(errors) or f"it exited with {bench.returncode}"
-        found = {"error": failure} if bench.returncode else json.loads(_last_line(output))
+        answers = [line for line in output.splitlines() if line.startswith('{"')]  # a library may print too
+        found = json.loads(answers[-1]) if answers and not bench.returncode else {"error": failure}
     except subprocess.TimeoutExpired:
         found = {"error": f"it did not finish in {timeout_s:g} s"}
     finally:

@@ -92,7 +92,7 @@ _START = struct.Struct("<8sQqQQ")
 _FORMAT_1_REGIONS = struct.Struct("<12Q")
 _COUNT = struct.Struct("<Q")
 _ENTRY = struct.Struct("<16sQQQQ208s")
-PROGRESS = struct.Struct("<QQ")  # the part of an entry that changes: `used` and `has_come_round`
+REGION_USE = struct.Struct("<QQ")  # the part of an entry that changes: `used` and `has_wrapped`
 
 
 class Region(NamedTuple):
@@ -102,7 +102,7 @@ class Region(NamedTuple):
     offset: int
     size: int
     used: int  # bytes, beyond which nothing is written
-    has_come_round: bool
+    has_wrapped: bool
     fields: Fields
 
 
@@ -133,7 +133,7 @@ class Header(NamedTuple):
         return cls(offset_ns, main_thread, is_trimmed, regions)
 
 
-def progress_offset(index: int) -> int:
+def region_use_offset(index: int) -> int:
     return _START.size + _COUNT.size + index * _ENTRY.size + struct.calcsize("<16sQQ")
 
 
@@ -166,11 +166,11 @@ def _spelt(fields: Fields) -> bytes:
 def _regions(page: bytes) -> list[Region]:
     regions = []
     for index in range(_COUNT.unpack_from(page, _START.size)[0]):
-        kind, offset, size, used, has_come_round, spelt = _ENTRY.unpack_from(
+        kind, offset, size, used, has_wrapped, spelt = _ENTRY.unpack_from(
             page, _START.size + _COUNT.size + index * _ENTRY.size
         )
         fields = dict(field.split(":") for field in spelt.rstrip(b"\0").decode().split())
-        regions.append(Region(kind.rstrip(b"\0").decode(), offset, size, used, bool(has_come_round), fields))
+        regions.append(Region(kind.rstrip(b"\0").decode(), offset, size, used, bool(has_wrapped), fields))
     return regions
 
 

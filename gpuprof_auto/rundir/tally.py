@@ -2,6 +2,7 @@
 
 import json
 import struct
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -69,3 +70,7 @@ def _read(path: Path) -> bytes:
         if len(content := file.read(BYTES + 1)) in (BYTES, _FIRST_BYTES):
             return content
     return bytes(BYTES)
+
+
+def step_count(totals: Mapping[str, StageTotals]) -> int:
+    return sum(stage.steps for stage in totals.values())

@@ -5,7 +5,7 @@ import signal
 import time
 from contextlib import contextmanager
 
-from gpuprof_auto.outside.hangs.record import kept_hangs
+from gpuprof_auto.outside.hangs.record import read_hangs
 from gpuprof_auto.rundir.layout import RunDirectory
 from tests.engines import sglang
 from tests.engines.servers import traffic
@@ -28,7 +28,7 @@ def sglang_in_trouble(model, folder):
     (folder / "hang.toml").write_text(PROBES)
 
     def hangs():
-        return kept_hangs(RunDirectory(run.directory))
+        return read_hangs(RunDirectory(run.directory))
 
     def hang(reason, rank):
         before, pid, began_s = len(hangs()), run.status()[rank]["pid"], time.monotonic()

@@ -179,7 +179,10 @@ def test_offline_engine_keeps_a_capture_that_is_open_at_shutdown(version, projec
     assert run.trace("*-EXTEND").steps == ["step[EXTEND bs=1 toks=5]", "step[EXTEND bs=1 toks=6]"]
     assert run.trace("*-DECODE").steps == ["step[DECODE bs=1]"] * worker["steps"]["decode"]
     assert sum(name.endswith("layers.29.self_attn") for name in run.trace("*-EXTEND").spans) == 2
-    assert f"decode:50 fell short: the run ended after {worker['steps']['decode']} decode steps" in run.stderr
+    assert (
+        f"decode:50 got too few steps: the run ended after {worker['steps']['decode']} decode steps"
+        in run.stderr
+    )
 
     ranges = [found for found in nvtx_listener.ranges() if found.name in STAGE_COLORS]
     assert {(found.pid, found.name, found.color) for found in ranges} == {

@@ -18,7 +18,7 @@ from random import Random
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.finish.finish import finish_run
-from gpuprof_auto.outside.history.coverage import cover
+from gpuprof_auto.outside.history.coverage import select_period
 from gpuprof_auto.outside.live.status import read_status
 from gpuprof_auto.outside.page.write import render_page
 from gpuprof_auto.outside.report.build import build_report
@@ -60,7 +60,7 @@ def mutate(content, random, is_text):
 
 
 def report_on(path):
-    report, series = build_report(cover(Sources([path])))
+    report, series = build_report(select_period(Sources([path])))
     return list(whole_text(report)), render_page(path, "", report, series)
 
 

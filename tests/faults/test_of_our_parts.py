@@ -34,8 +34,8 @@ def test_an_engine_whose_targets_moved_changed_and_return_something_new(project,
     )
     summary = unharmed("--capture decode:2").stderr.partition("summary of")[2]
     assert "missing model_runner.forward: there is no module" in summary
-    assert "probe scheduler.run_batch is switched off after TypeError" in summary
-    assert "decode:2 never fired" in summary
+    assert "probe scheduler.run_batch failed with TypeError and is now off" in summary
+    assert "decode:2 never started" in summary
 
 
 HOOKS = """
@@ -86,7 +86,7 @@ def test_every_hook_of_a_plug_in_raises(project, unharmed, nvtx_listener, failin
         "--nvtx all", PYTHONPATH=str(project.path), FAILING_CALL=failing_call, **nvtx_listener.variables
     )
     assert sorted(warning["message"] for warning in run.manifest["warnings"]) == [
-        f"probe {name} is switched off after Unprintable" for name in sorted(KEY_OF_HOOK)
+        f"probe {name} failed with Unprintable and is now off" for name in sorted(KEY_OF_HOOK)
     ]
 
 

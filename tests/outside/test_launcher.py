@@ -151,7 +151,7 @@ def test_empty_runs_say_why(project):
     assert "no Python process loaded gpuprof" in project.profile("", "true").stderr
     stderr = project.profile("--capture decode:5", "python", "-c", "pass").stderr
     assert "nothing attached: the program imported no known engine" in stderr
-    assert "--step-function" in stderr and "decode:5 never fired: no step ran" in stderr
+    assert "--step-function" in stderr and "decode:5 never started: no step ran" in stderr
 
 
 def test_disable_does_nothing_at_all(project):

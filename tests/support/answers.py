@@ -2,7 +2,7 @@
 
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.graphs.library import GraphLibrary
-from gpuprof_auto.outside.history.coverage import cover
+from gpuprof_auto.outside.history.coverage import select_period
 from gpuprof_auto.outside.ranks.compare import judge_ranks
 from gpuprof_auto.outside.report.build import build_report
 from gpuprof_auto.outside.report.limits import Given
@@ -12,7 +12,7 @@ from gpuprof_auto.outside.requests.served import read_served
 
 def report_of(*paths, graph_capture=None, **given):
     sources = Sources(paths, GraphLibrary([graph_capture] if graph_capture else []))
-    report = build_report(cover(sources), Given(**given))[0]
+    report = build_report(select_period(sources), Given(**given))[0]
     sources.graphs.check_given()
     return report
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from gpuprof_auto.outside.health.samples import Sample, keep
+from gpuprof_auto.outside.health.samples import Sample, save_sample
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.records import DeviceFound, ModelFound, encode
 from tests.support.nvml import uuid_of
@@ -29,7 +29,7 @@ def add_samples(run, rank, mhz, reasons=0, errors=0, start_ns=CHRISTMAS_NS):
         zip(*(a.tolist() for a in np.broadcast_arrays(mhz, reasons, errors)), strict=True)
     ):
         sample = Sample(start_ns + second * 10**9 + 1, values[0], 1980, values[1], 88, 600, 0, values[2])
-        keep(RunDirectory(run), uuid_of(rank), sample)
+        save_sample(RunDirectory(run), uuid_of(rank), sample)
 
 
 @contextmanager

@@ -53,7 +53,7 @@ def _exclusive(
                 self._guard.call(method, self, *args, **kwargs)
             finally:
                 self._busy = False
-                self._progress.is_capturing = self._owner is not None or not self.trigger.is_done
+                self._progress.is_armed = self._owner is not None or not self.trigger.is_done
                 self.awaits_slow_step = self.trigger.awaits_slow_step
 
     @functools.wraps(method)
@@ -106,7 +106,7 @@ class Capturer:
     ) -> bool:
         """False if that step has already begun."""
         with self._changed:
-            self._progress.is_capturing = True  # a step that begins from here on waits for the lock
+            self._progress.is_armed = True  # a step that begins from here on waits for the lock
             is_in_time = step_number is None or self._progress.count < step_number
             self.arm(order_id, settings, windows if is_in_time else ())
             return is_in_time
@@ -121,12 +121,12 @@ class Capturer:
         if 0 <= message.window < len(indexes := self._orders.get(message.id, ())):
             self.trigger.release(indexes[message.window], message.repeat, message.start_step)
 
-    def windows_fired_by(self, step: StepRecord, slowness: float) -> list[tuple[str | None, int, int]]:
+    def windows_released_by(self, step: StepRecord, slowness: float) -> list[tuple[str | None, int, int]]:
         """Each as all ranks know it: by order, place in that, and repeat."""
         with self._changed:
             return [
                 (order_id, indexes.index(capture.window_index), capture.repeat_index)
-                for capture in self.trigger.fired_by(step, slowness)
+                for capture in self.trigger.captures_released_by(step, slowness)
                 for order_id, indexes in self._orders.items()
                 if capture.window_index in indexes
             ]
@@ -170,14 +170,14 @@ class Capturer:
             self._suspend()
         elif not idle_follows:
             # The next step may never come, so a complete capture is written at once.
-            self._apply(self.trigger.stop_if_spent(self._now_s()))
+            self._apply(self.trigger.stop_if_complete(self._now_s()))
             if self._owner is not None:
                 self._step_ended_at = time.monotonic(), time.thread_time()
                 annotations.set_alarm(_IDLE_SPANS, self.suspend)
 
     @_exclusive
     def suspend(self) -> None:
-        if self._owner == threads.get_ident() and accelerator.is_real_execution():
+        if self._owner == threads.get_ident() and accelerator.is_safe_to_profile():
             self._suspend()
 
     @_exclusive
@@ -247,12 +247,12 @@ class Capturer:
     def _tick(self) -> None:
         if self._owner != threads.get_ident() or self._in_step:
             return
-        if torch_api.dynamo_frame_hook() or not accelerator.is_real_execution():
+        if torch_api.dynamo_frame_hook() or not accelerator.is_safe_to_profile():
             return
         if self._other_profiler or self._taken_over:
             self._suspend()
         else:
-            self._apply(self.trigger.stop_if_spent(self._now_s()))
+            self._apply(self.trigger.stop_if_complete(self._now_s()))
 
     def _now_s(self) -> float:
         """The clock for max_seconds. It stands still while we start or write a piece, or the thread sleeps
@@ -298,7 +298,7 @@ class Capturer:
         match action:
             case StartPiece() if action.is_first and self._disk_is_full():
                 reason = "the run directory has reached --max-disk"
-                self._journal.warn("max-disk", f"{reason}: no further capture starts")
+                self._journal.warn("max-disk", f"{reason}: no further capture starts until you raise it")
                 self._apply(self.trigger.abandon(reason))
             case StartPiece():
                 with self._clock_stopped():
@@ -323,7 +323,7 @@ class Capturer:
 
     def _fail(self, capture: Capture, reason: str) -> None:
         self._stopped()
-        self._apply(self.trigger.give_up(capture, reason))
+        self._apply(self.trigger.fail_capture(capture, reason))
         self._journal.warn("capture-failed", f"a capture of {capture.window} failed: {reason}")
 
     def _disk_is_full(self) -> bool:

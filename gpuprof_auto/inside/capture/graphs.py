@@ -29,7 +29,7 @@ class GraphRecorder:
         if rank not in (self._settings.ranks or {0}) or self._thread not in (None, threads.get_ident()):
             return False
         self._depth, self._thread, self._rank = self._depth + 1, threads.get_ident(), rank
-        if accelerator.is_real_execution():  # the syncs of a start or stop would void a graph
+        if accelerator.is_safe_to_profile():  # the syncs of a start or stop would void a graph
             self._write()
             self._start()
         return True
@@ -40,7 +40,7 @@ class GraphRecorder:
             self._thread = None
             self._write()
 
-    def give_way(self) -> None:
+    def stop_for_other_profiler(self) -> None:
         """To the program's own profiler, or to the end of the session."""
         if self._recording is not None and self._thread == threads.get_ident():
             self._is_over = True
@@ -83,5 +83,5 @@ class GraphRecorder:
         if torch_api.profiler._is_profiler_enabled or self._settings.activities & {"RPD", "CUDA_PROFILER"}:
             return "another profiler has the GPU"
         if self._journal.run.size_bytes() >= self._settings.max_disk_bytes / 2:
-            return "half of --max-disk is taken"
+            return "the run directory has reached half of --max-disk"
         return rocm.refusal(_ACTIVITIES, self._settings.force)

@@ -97,7 +97,10 @@ class PieceWriter:
         if self._limit:
             self._limit.piece_was_written(self._steps, work_s, ended_ns - stopping_ns)
             if ended_ns - stopping_ns > OVERRUN * window.max_pause * 1e9:
-                self._journal.warn("long-pause", f"a write of {window} took over {OVERRUN} times max_pause")
+                problem = (
+                    f"writing a capture of {window} paused the program for over {OVERRUN} times max_pause"
+                )
+                self._journal.warn("long-pause", f"{problem}: use --light, or a local --output")
         pause_ns = self._start_pause_ns + ended_ns - stopping_ns
         self._journal.append(
             PieceWritten(

@@ -53,12 +53,12 @@ class CloseWindow:
 Action = StartPiece | StopPiece | EndCapture | CloseWindow
 
 
-def _only_keeps_in_step(step: StepRecord) -> bool:
+def _is_filler(step: StepRecord) -> bool:
     """An idle, dummy or empty batch."""
     return step.stage == "other" and step.batch_size == 0
 
 
-class _Progress:
+class _WindowState:
     """How far a window has come with its current repeat."""
 
     def __init__(self, window: Window, index: int, first_ordinal: int) -> None:
@@ -90,13 +90,13 @@ class _Progress:
     def goes_on_with(self, step: StepRecord) -> bool:
         """A rank with no request in a step cannot tell its peers' sizes, so it takes them to be enough."""
         has_no_share = not (step.batch_size or step.tokens) and self.window.stage in ("any", step.stage)
-        return has_no_share or _only_keeps_in_step(step) or self.matches(step)
+        return has_no_share or _is_filler(step) or self.matches(step)
 
     def fits(self, step: StepRecord) -> bool:
         window = self.window
         return (
             window.stage in ("any", step.stage)
-            and not _only_keeps_in_step(step)
+            and not _is_filler(step)
             and step.number >= window.start_step
             and (step.batch_size or 0) >= window.min_batch
             and (step.tokens or 0) >= window.min_tokens
@@ -106,12 +106,11 @@ class _Progress:
 class Trigger:
     """A step goes to the window being recorded if it matches, else to the first listed that does."""
 
-    def __init__(self, windows: Sequence[Window] = ()) -> None:
-        self._open: list[_Progress] = []
+    def __init__(self) -> None:
+        self._open: list[_WindowState] = []
         self._armed = 0
-        self.arm(windows)
-        self._recording: _Progress | None = None
-        self._was_cut: _Progress | None = None  # it keeps its claim to the next step
+        self._recording: _WindowState | None = None
+        self._was_cut: _WindowState | None = None  # it keeps its claim to the next step
         self._piece_steps: list[StepRecord] = []
         self._piece_start_s = 0.0
 
@@ -121,7 +120,7 @@ class Trigger:
         indexes = range(self._armed, self._armed + len(windows))
         for index, window in zip(indexes, windows, strict=True):
             suffix = STAGE_SUFFIXES.get(window.stage)
-            self._open.append(_Progress(window, index, ordinals[suffix] + 1))
+            self._open.append(_WindowState(window, index, ordinals[suffix] + 1))
             ordinals[suffix] += window.repeat
         self._armed = indexes.stop
         return indexes
@@ -135,7 +134,7 @@ class Trigger:
                 actions += self._end(progress, reason) if progress.pieces else self._close(progress)
         return actions
 
-    def fired_by(self, step: StepRecord, slowness: float) -> list[Capture]:
+    def captures_released_by(self, step: StepRecord, slowness: float) -> list[Capture]:
         """The captures that wait for a step like this, which took `slowness` times its expected time."""
         waiting = (
             progress for progress in self._open if progress.released_at is None and progress.fits(step)
@@ -174,7 +173,7 @@ class Trigger:
 
     def step_begins(self, step: StepRecord, now_s: float) -> list[Action]:
         actions = [] if self.continues_with(step, now_s) else self.suspend(now_s)
-        if _only_keeps_in_step(step):
+        if _is_filler(step):
             return actions
         if not self._recording:
             was_cut, self._was_cut = self._was_cut, None
@@ -189,7 +188,7 @@ class Trigger:
         self._piece_steps.append(step)
         return actions
 
-    def stop_if_spent(self, now_s: float) -> list[Action]:
+    def stop_if_complete(self, now_s: float) -> list[Action]:
         """End a capture that has all its steps or has run out of time, without waiting for the next step."""
         return self.suspend(now_s) if self._recording and not self._has_room(self._recording, now_s) else []
 
@@ -218,7 +217,7 @@ class Trigger:
             actions += self._end(progress, f"it reached max_pieces={window.max_pieces}")
         return actions
 
-    def give_up(self, capture: Capture, reason: str) -> list[Action]:
+    def fail_capture(self, capture: Capture, reason: str) -> list[Action]:
         """Go on as if this capture had ended, because its recording failed."""
         for progress in self._open:
             if progress.capture == capture:
@@ -240,13 +239,13 @@ class Trigger:
         for progress in self._open:
             progress.clear()
 
-    def _has_room(self, progress: _Progress, now_s: float) -> bool:
+    def _has_room(self, progress: _WindowState, now_s: float) -> bool:
         recorded_s = progress.recorded_s + (now_s - self._piece_start_s)
         return (
             not (progress.is_full or progress.cancelled_because) and recorded_s < progress.window.max_seconds
         )
 
-    def _end(self, progress: _Progress, shortfall: str | None) -> list[Action]:
+    def _end(self, progress: _WindowState, shortfall: str | None) -> list[Action]:
         ended = EndCapture(progress.capture, shortfall)
         if self._was_cut is progress:
             self._was_cut = None
@@ -257,6 +256,6 @@ class Trigger:
             return [ended, *self._close(progress)]
         return [ended]
 
-    def _close(self, progress: _Progress) -> list[Action]:
+    def _close(self, progress: _WindowState) -> list[Action]:
         self._open.remove(progress)
         return [CloseWindow(progress.capture, progress.cancelled_because or "")]

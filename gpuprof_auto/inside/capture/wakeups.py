@@ -13,7 +13,7 @@ Callback = Callable[[], object]
 _this_thread = threads.local()
 
 
-class _Farewell:
+class _ThreadExitHook:
     """Lives in a thread's locals, which the thread frees itself as its last act."""
 
     def __init__(self, callback: Callback) -> None:
@@ -35,7 +35,7 @@ def call_when_thread_ends(callback: Callback) -> None:
     farewells = vars(_this_thread).setdefault("farewells", {})
     if callback in farewells:
         return
-    farewells[callback] = _Farewell(callback)
+    farewells[callback] = _ThreadExitHook(callback)
     if on_main_thread():
         atexit.register(callback)
         if multiprocessing_util := sys.modules.get("multiprocessing.util"):

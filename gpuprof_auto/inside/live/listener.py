@@ -35,19 +35,15 @@ class Listener:
                     message = f"{self.path} has a line that is no message, which is skipped"
                     self._journal.warn("bad-control", message)
 
-    def tell_of_slow_step(
-        self, step: StepRecord, duration_ns: int, expected_ns: int, steps_begun: int
-    ) -> None:
+    def release_windows(self, step: StepRecord, duration_ns: int, expected_ns: int, steps_begun: int) -> None:
         """Starts the windows that wait for such a step, on every rank of the group."""
-        for order_id, window, repeat in self._capturer.windows_fired_by(step, duration_ns / expected_ns):
+        for order, window, repeat in self._capturer.windows_released_by(step, duration_ns / expected_ns):
             if self._is_alone:
-                self._capturer.release(control.Release(order_id, window, repeat, "", 0))
+                self._capturer.release(control.Release(order, window, repeat, "", 0))
             else:
                 start_step = steps_begun + 2 + _NOTICE_NS // expected_ns
                 with suppress(OSError):
-                    control.send(
-                        self.path, control.Release(order_id, window, repeat, self._group, start_step)
-                    )
+                    control.send(self.path, control.Release(order, window, repeat, self._group, start_step))
 
     def _size(self) -> int:
         try:
@@ -78,21 +74,21 @@ class Listener:
             case control.Release() if message.group == self._group:
                 self._capturer.release(message)
 
-    def _arm(self, order_id: control.Arm) -> None:
+    def _arm(self, order: control.Arm) -> None:
         try:
-            settings = load_settings({**os.environ, **order_id.variables, "GPUPROF_PROBES": ""})
+            settings = load_settings({**os.environ, **order.variables, "GPUPROF_PROBES": ""})
         except InputError as error:
-            self._journal.note(RequestDeclined(order_id.id, str(error), is_late=False))
+            self._journal.note(RequestDeclined(order.id, str(error), is_late=False))
             return
         if reason := rocm.refusal(settings.activities, settings.force):
-            self._journal.note(RequestDeclined(order_id.id, reason, is_late=False))
+            self._journal.note(RequestDeclined(order.id, reason, is_late=False))
             return
-        start_step = order_id.start_steps[self._process]
+        start_step = order.start_steps[self._process]
         windows = tuple(
             replace(window, start_step=max(window.start_step, start_step)) for window in settings.windows
         )
-        deadline = start_step if start_step and not order_id.may_be_late else None
-        if not self._capturer.arm_before(deadline, order_id.id, settings, windows):
+        deadline = start_step if start_step and not order.may_be_late else None
+        if not self._capturer.arm_before(deadline, order.id, settings, windows):
             self._journal.note(
-                RequestDeclined(order_id.id, f"it had already begun step {start_step}", is_late=True)
+                RequestDeclined(order.id, f"it had already begun step {start_step}", is_late=True)
             )

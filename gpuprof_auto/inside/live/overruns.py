@@ -21,10 +21,10 @@ class OverrunSampler:
         self._sampled: core.Step | None = None
         self._sampled_after: core.Step | None = None
         self._next_age_ns = 0
-        self.patience_ns = _SHORTEST_NS  # nothing younger is worth a look
+        self.overrun_after_ns = _SHORTEST_NS  # nothing younger is worth a look
 
     def look(self) -> None:
-        self.patience_ns = max(_OVERRUN * self._expected.shortest_ns(), _SHORTEST_NS)
+        self.overrun_after_ns = max(_OVERRUN * self._expected.shortest_ns(), _SHORTEST_NS)
         if (latest := self._progress.latest) is None or not latest.start_ns:
             return
         first_age_ns = max(_OVERRUN * self._expected.of(latest) or _WITHOUT_EXPECTATION_NS, _SHORTEST_NS)

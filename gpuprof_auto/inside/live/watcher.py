@@ -29,7 +29,10 @@ class Watcher:
         duties: dict[str, Callable[[], None]],
     ) -> None:
         self._listener, self._sampler = listener, sampler
-        self._listening, self._sampling = Guard(journal, "live control"), Guard(journal, "sampling overruns")
+        self._listening, self._sampling = (
+            Guard(journal, "listening for gpuprof capture"),
+            Guard(journal, "sampling the stacks of slow steps"),
+        )
         self._duties = [(Guard(journal, name), duty) for name, duty in duties.items()]
         self.is_stopped = False
         # glibc loads this to end a thread as Python exits, and aborts if by then no file can be opened.
@@ -50,8 +53,8 @@ class Watcher:
                 polls_left = _POLLS_PER_ROUND
                 for guard, duty in self._duties:
                     guard.call(duty)
-            polls_left, size = core.wait_for_news(
-                path, listener.known_size, sampler.patience_ns, poll_ns, polls_left
+            polls_left, size = core.wait_for_message_or_overrun(
+                path, listener.known_size, sampler.overrun_after_ns, poll_ns, polls_left
             )
             if size != listener.known_size:
                 self._listening.call(listener.poll)

@@ -8,7 +8,7 @@ from gpuprof_auto.rundir.records import EngineSettings
 
 _NAME = re.compile(r"(?=.{1,80}$)[a-z]\w*(\.[a-z]\w*)*")
 _PRIVATE = re.compile(r"key|secret|pass|auth|cred|token(?!s|izer)")
-_OF_ONE_START = re.compile(r"(^|[._])(port|seed|rank|rank_local|index|id|pid|time)$")
+_OF_ONE_START = re.compile(r"(^|[._])(port|seed|(?<!lora_)rank|rank_local|index|id|pid|time)$")
 _CHOICE = re.compile(r"(backend|dtype|policy|mode|quantization|algorithm|method|device|format|type|impl)$")
 _WORD = re.compile(r"[\w.-]{1,32}")
 _MOST_SETTINGS = 2000

@@ -28,7 +28,7 @@ class Requests:
     def __init__(self) -> None:
         self._load: tuple[object, ...] = ()
         self._load_ns = 0
-        self._is_reminded = self._have_moved = False
+        self._has_watcher = self._have_moved = False
         core.set_condition(LOAD_IS_DUE, True)
 
     def log(self, events: Iterable[Mapping[str, Any]]) -> None:
@@ -45,18 +45,19 @@ class Requests:
         if self._have_moved:
             core.set_condition(LOAD_IS_DUE, True)
 
-    def remind(self) -> None:
+    def mark_load_due(self) -> None:
         """The watcher does. A process without one reads its load at every chance."""
-        self._is_reminded = True
+        self._has_watcher = True
         core.set_condition(LOAD_IS_DUE, True)
 
     def log_load(self, load: Mapping[str, Any] | None) -> None:
-        core.set_condition(LOAD_IS_DUE, not self._is_reminded)
+        core.set_condition(LOAD_IS_DUE, not self._has_watcher)
         now_ns = monotonic_ns()
-        is_due = self._is_reminded or self._have_moved or now_ns - self._load_ns >= _LOAD_EVERY_NS
+        is_due = self._has_watcher or self._have_moved or now_ns - self._load_ns >= _LOAD_EVERY_NS
         if load is None or not is_due:
             return
-        if type(cache_use := load.get("cache_use", -1.0)) not in (int, float):
+        cache_use = -1.0 if load.get("cache_use") is None else load["cache_use"]
+        if type(cache_use) not in (int, float):
             raise TypeError("cache_use must be a plain number")
         counts = (_count(load.get(name)) for name in ("running", "waiting", "most_running"))
         values = (*counts, HELD_BY.index(load.get("held_by")), cache_use)

@@ -92,4 +92,4 @@ class StartupTimer:
     def _note(self, what: str, began_ns: int, ended_ns: int, **more: Any) -> None:
         if self._records_left and ended_ns - began_ns >= _SHORTEST_NS:
             self._records_left -= 1
-            self._journal.note_beside_others(TimeSpent(what, began_ns, ended_ns - began_ns, **more))
+            self._journal.note_once_folder_exists(TimeSpent(what, began_ns, ended_ns - began_ns, **more))

@@ -16,11 +16,11 @@ from gpuprof_auto.inside.mapping import MappedFile
 from gpuprof_auto.rundir.step_log import (
     PAGE,
     PAUSES,
-    PROGRESS,
+    REGION_USE,
     RINGS,
     STEPS,
     Header,
-    progress_offset,
+    region_use_offset,
     share_out,
 )
 
@@ -58,7 +58,7 @@ class StepLog:
             except OSError as error:
                 if error.errno in NO_DESCRIPTOR:
                     self._next_try_ns = time.monotonic_ns() + _RETRY_AFTER_NS
-                    self._journal.warn("no-step-log", "the step log is off until a file can be opened")
+                    self._journal.warn("no-step-log", "steps are not logged for now: too many files are open")
                 else:
                     self._give_up(error)
             finally:
@@ -120,7 +120,7 @@ class StepLog:
                     return None
                 self._claimed[ring] += end - start
                 used = region.size if rounds else end
-                core.write(file.memory, progress_offset(ring), PROGRESS.pack(used, rounds > 0))
+                core.write(file.memory, region_use_offset(ring), REGION_USE.pack(used, rounds > 0))
             file.load(region.offset + start, region.offset + end)
             return file.memory, region.offset + start, region.offset + end
 
@@ -148,7 +148,9 @@ class StepLog:
                 start, used = region.offset + self._names_bytes, self._names_bytes + len(lines)
                 self._reserve(self._file, start, start + len(lines))
                 core.write(self._file.memory, start, lines)
-                core.write(self._file.memory, progress_offset(len(self._regions) - 1), PROGRESS.pack(used, 0))
+                core.write(
+                    self._file.memory, region_use_offset(len(self._regions) - 1), REGION_USE.pack(used, 0)
+                )
                 self._names_written, self._names_bytes = self._names_written + len(new), used
 
     def _reserve(self, file: MappedFile, start: int, end: int) -> None:

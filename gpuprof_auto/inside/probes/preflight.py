@@ -9,7 +9,7 @@ from gpuprof_auto.inside.recorder import Recorder, default_rank
 from gpuprof_auto.settings.probe_table import ProbeTable
 
 
-class Preflight:
+class PreflightRunner:
     """An engine's table says when. Any other program is measured at its first module."""
 
     def __init__(self, recorder: Recorder, engines: list[ProbeTable]) -> None:

@@ -14,7 +14,7 @@ from gpuprof_auto.inside import core, torch_api
 from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.probes.step_label import StepLabel
 from gpuprof_auto.inside.recorder import Recorder
-from gpuprof_auto.inside.steps.step import Description, StepSource, infer_step
+from gpuprof_auto.inside.steps.source import Description, StepSource, infer_step
 from gpuprof_auto.inside.wrapping.patches import Patch, add_scopes
 from gpuprof_auto.inside.wrapping.scope import Scope
 

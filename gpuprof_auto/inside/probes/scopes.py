@@ -20,13 +20,13 @@ from gpuprof_auto.inside.core.conditions import (
 )
 from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.probes.phases import Phases
-from gpuprof_auto.inside.probes.preflight import Preflight
+from gpuprof_auto.inside.probes.preflight import PreflightRunner
 from gpuprof_auto.inside.probes.root_module import RootModuleSteps
 from gpuprof_auto.inside.probes.shutdown import wait_for_recording_workers
 from gpuprof_auto.inside.probes.step_label import StepLabel
 from gpuprof_auto.inside.recorder import Recorder
 from gpuprof_auto.inside.spans.span import Span
-from gpuprof_auto.inside.steps.step import StepSource, infer_sizes, infer_step
+from gpuprof_auto.inside.steps.source import StepSource, infer_sizes, infer_step
 from gpuprof_auto.inside.wrapping.calls import wrap_call
 from gpuprof_auto.inside.wrapping.scope import Extent, Function, Scope
 from gpuprof_auto.inside.wrapping.wrappers import wrap
@@ -41,7 +41,7 @@ class Instrumentation:
         self,
         recorder: Recorder,
         root_steps: RootModuleSteps,
-        preflight: Preflight,
+        preflight: PreflightRunner,
         probe: Probe,
         engine: str | None,
     ) -> None:
@@ -95,7 +95,7 @@ class Instrumentation:
         if probe.engine_loop:
             yield Scope(self._guard, loops.engine_loop_begins, loops.engine_loop_ends, extent=Extent.YIELDS)
         if probe.builds_graphs and self._recorder.settings.record_graphs:
-            yield Scope(self._guard, self._graphs_begin, lambda _: self._recorder.has_built_graphs())
+            yield Scope(self._guard, self._graphs_begin, lambda _: self._recorder.graph_building_ends())
         if probe.around:
             scope = self._hook(probe.around, _enter_context, extent=Extent.YIELDS)
             scope.end = _exit_context
@@ -108,7 +108,7 @@ class Instrumentation:
         if probe.is_step:
             source = self._step_source()
             emitted = partial(_engine_emits, probe.step_emitted_if, probe.step_nvtx_emitted_if)
-            returns = recorder.step_goes_on if source.is_continued else core.step_returns
+            returns = recorder.first_call_returned if source.is_continued else core.step_returns
             step = Scope(self._guard, partial(core.begin_step, source), returns)
             self._guard.when_off.append(recorder.idle)  # no further step will end the capture
             scopes = [step, *filter(None, [span]), StepLabel(recorder, source, emitted)]
@@ -144,7 +144,7 @@ class Instrumentation:
         if probe.load and recorder.settings.requests and recorder.settings.step_log:
             yield self._load_hook(probe.load)
         if probe.ends_step:
-            yield self._event(probe.ends_step, recorder.step_is_over, extent=Extent.RESULT)
+            yield self._event(probe.ends_step, recorder.last_call_returned, extent=Extent.RESULT)
         if probe.idle_after:
             yield self._idleness(probe.idle_after, Extent.RESULT)
 
@@ -231,7 +231,7 @@ class Instrumentation:
         self._recorder.model_is(**(answer if isinstance(answer, dict) else {"model": answer}))
 
     def _graphs_begin(self, /, *args: Any, **kwargs: Any) -> bool | None:
-        return self._recorder.builds_graphs() or None
+        return self._recorder.graph_building_begins() or None
 
     def _work_begins(self, stream_of: Function | None, /, *args: Any, **kwargs: Any) -> tuple[Any] | None:
         if (stream := stream_of and stream_of(*args, **kwargs)) is False:
@@ -240,7 +240,7 @@ class Instrumentation:
         return (stream,)
 
     def _warn_of_forward_thread(self) -> None:
-        if self._recorder.progress.is_capturing:
+        if self._recorder.progress.is_armed:
             self._recorder.journal.warn(
                 "forward-thread",
                 f"this {self._source_name} runs the forward on another thread, so a capture misses its"

@@ -5,7 +5,7 @@ from typing import Any
 
 from gpuprof_auto.inside.recorder import Recorder
 from gpuprof_auto.inside.spans.span import OpenSpan, Span
-from gpuprof_auto.inside.steps.step import StepSource
+from gpuprof_auto.inside.steps.source import StepSource
 from gpuprof_auto.rundir.names import step_label
 
 
@@ -32,6 +32,6 @@ class StepLabel(Span):
         if step is None or not step.is_open or step.source is not self._source or step.is_labelled:
             return None
         step.is_labelled = True
-        if step.batch_size == 0 and not step.is_real:
+        if step.batch_size == 0 and not step.is_counted:
             return None
         return self.open(step_label(step.stage, step.batch_size, step.tokens, step.mode))

@@ -7,7 +7,7 @@ from gpuprof_auto.inside.core.conditions import MARKING
 from gpuprof_auto.inside.spans.annotations import annotations
 
 
-class Markers:
+class RoctxRanges:
     """There is one, as there is one RPD tracer to a process."""
 
     def __init__(self) -> None:
@@ -45,4 +45,4 @@ class Markers:
             self._pop()
 
 
-markers = Markers()
+markers = RoctxRanges()

@@ -67,7 +67,7 @@ class DeviceTimer:
 
     def __init__(self, device: Any) -> None:
         self._device = device
-        self._is_capturing = getattr(device, "is_current_stream_capturing", bool)
+        self._is_capturing_graph = getattr(device, "is_current_stream_capturing", bool)
         self._gpus: dict[int, _Gpu] = {}
         self._used: dict[int, _Gpu] = {}  # by the current device, which need not be the one in use
 
@@ -82,7 +82,7 @@ class DeviceTimer:
         """
         if is_work_probe and not step.source.has_work_probes:
             step.source.has_work_probes, step.device_marks = True, None
-        if self._is_capturing():
+        if self._is_capturing_graph():
             return
         marks = step.device_marks
         gpu = marks.gpu if marks else self._gpu()
@@ -102,7 +102,9 @@ class DeviceTimer:
             ended.device_marks = None
         finished = []
         for gpu in list(self._gpus.values()):
-            if (pending := gpu.pending) and not self._is_capturing():  # even a query voids a graph capture
+            if (
+                pending := gpu.pending
+            ) and not self._is_capturing_graph():  # even a query voids a graph capture
                 while pending and pending[0][1].end.query() and pending[0][1].start.query():
                     finished.append(gpu.read(*pending.popleft()))
         return finished

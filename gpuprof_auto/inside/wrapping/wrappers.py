@@ -58,10 +58,10 @@ def wrap_descriptor(original: Any, decorate: Callable[[Function], Function]) -> 
     wrapper = decorate(original)
     if inspect.isfunction(original) and _kind(wrapper) == _kind(original):
         return wrapper
-    return _Disguised(original, wrapper)
+    return _CallableProxy(original, wrapper)
 
 
-class _Disguised(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
+class _CallableProxy(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
     """Calls `wrapper`, and is `original` in all else. Slower than a closure, so only for odd callables."""
 
     def __init__(self, original: Any, wrapper: Function) -> None:

@@ -8,7 +8,7 @@ import click
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.cli.common import Command, long_work, options_for, say, variables_of
-from gpuprof_auto.outside.cli.runs import follow_live_run
+from gpuprof_auto.outside.cli.restarts import follow_live_run
 from gpuprof_auto.settings.options import LIVE_OPTIONS, load_settings, parse_setting
 from gpuprof_auto.settings.windows import parse_windows
 
@@ -18,7 +18,10 @@ from gpuprof_auto.settings.windows import parse_windows
 @click.argument("windows")
 @options_for(LIVE_OPTIONS)
 @click.option(
-    "--timeout", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="Then keep what there is."
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    metavar="SECONDS",
+    help="Stop after this long, and keep the steps recorded.",
 )
 def capture(run: Path, windows: str, timeout: float | None, **flags: Any) -> None:
     """Capture steps of a live run, and print the files. The server keeps serving.
@@ -27,7 +30,7 @@ def capture(run: Path, windows: str, timeout: float | None, **flags: Any) -> Non
         gpuprof capture gpuprof-runs/20261225-184410 decode:5 --light
 
     Options that are not given stay as the run began. Ctrl-C ends the capture early. It exits with 3 if a rank
-    did not answer or a capture fell short.
+    did not answer or a capture got too few steps.
     """
     from gpuprof_auto.outside.finish.finish import finish_run
     from gpuprof_auto.outside.finish.summary import describe_order

@@ -20,7 +20,7 @@ from gpuprof_auto.settings.options import OPTIONS, Option, parse_setting
 
 _Callback = TypeVar("_Callback", bound=Callable[..., Any])
 
-UNFORESEEN = "the input is damaged in a way that gpuprof does not know, or gpuprof has a fault"
+UNFORESEEN = "unexpected: the input is damaged, or gpuprof has a bug"
 HELP_FLAGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 JSON_FLAG = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 ANY_PATH = click.Path(path_type=Path, readable=False)  # our own messages say more

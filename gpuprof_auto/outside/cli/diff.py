@@ -17,7 +17,7 @@ from gpuprof_auto.outside.cli.common import (
     show,
     warn_of,
 )
-from gpuprof_auto.outside.cli.runs import name_newer_runs
+from gpuprof_auto.outside.cli.restarts import name_newer_runs
 
 _MOST_ROWS = 10
 

@@ -11,33 +11,33 @@ from gpuprof_auto.outside.finish.summary import summarize
 from gpuprof_auto.outside.forks import TimedFork
 from gpuprof_auto.outside.monitor.disk import make_room
 from gpuprof_auto.outside.runs.manifest import Manifest, read_manifest
-from gpuprof_auto.outside.runs.processes import read_journals
+from gpuprof_auto.outside.runs.processes import read_processes
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.settings.options import Settings
 
 _HISTORY_S = 1
-_BEFORE_THE_PAGE_S, _HURRIED_S = 2.5, 4  # whoever sent SIGTERM sends SIGKILL next
+_BEFORE_THE_PAGE_S, _AFTER_SIGTERM_S = 2.5, 4  # whoever sent SIGTERM sends SIGKILL next
 
 
 def end_run(
     run: RunDirectory,
     returncode: int | None = None,
     closing: Settings | None = None,
-    is_hurried: bool = False,
+    got_sigterm: bool = False,
 ) -> None:
     """`closing` is given when the program has just ended: someone waits, so the page must be quick."""
     began_s = time.monotonic()
     with long_work():
-        if is_hurried:
+        if got_sigterm:
             finishing = TimedFork(partial(finish_run, run, returncode))
             _close_history(run, closing)
             finishing.has_ended_by(began_s + _BEFORE_THE_PAGE_S)
-            screen = _write_report(run, read_manifest(run), closing, is_hurried)
-            if finishing.has_ended_by(began_s + _HURRIED_S):
+            screen = _write_report(run, read_manifest(run), closing, got_sigterm)
+            if finishing.has_ended_by(began_s + _AFTER_SIGTERM_S):
                 manifest = read_manifest(run)
             else:
                 finishing.stop()
-                manifest = finish_locked_run(run, returncode, does_long_work=False)
+                manifest = finish_locked_run(run, returncode, writes_traces=False)
         else:
             if closing and closing.keep_disk_bytes:
                 finish_run(run, returncode, ended=False)  # so that the last captures count
@@ -46,9 +46,9 @@ def end_run(
             manifest = finish_run(run, returncode)
             _close_history(run, closing)
     say_lines(summarize(run, manifest))
-    if not is_hurried:
+    if not got_sigterm:
         with long_work():
-            screen = _write_report(run, manifest, closing, is_hurried)
+            screen = _write_report(run, manifest, closing, got_sigterm)
     if screen is not None:
         say(f"wrote {run.report}; for the tables: {run.command('report')}\n{screen}")
 
@@ -65,19 +65,19 @@ def _close_history(run: RunDirectory, closing: Settings | None) -> None:
 
 
 def _write_report(
-    run: RunDirectory, manifest: Manifest, closing: Settings | None, is_hurried: bool
+    run: RunDirectory, manifest: Manifest, closing: Settings | None, got_sigterm: bool
 ) -> str | None:
     """Returns its first screen, or None if there is nothing to report on."""
-    if not manifest.nsys_reports and not any(log.totals() for log in read_journals(run)):
+    if not manifest.nsys_reports and not any(log.totals() for log in read_processes(run)):
         return None
     from gpuprof_auto.outside.evidence.sources import Sources
-    from gpuprof_auto.outside.history.coverage import CLOSING, REPORT, cover
+    from gpuprof_auto.outside.history.coverage import EXIT_LIMITS, REPORT_LIMITS, select_period
     from gpuprof_auto.outside.page.write import write_page
     from gpuprof_auto.outside.period import WHOLE_RUN
     from gpuprof_auto.outside.report.build import build_report
     from gpuprof_auto.outside.report.text import first_screen
 
-    detail = CLOSING._replace(keeps_last_captures=not is_hurried) if closing else REPORT
-    report, series = build_report(cover(Sources([run.path]), WHOLE_RUN, detail))
+    limits = EXIT_LIMITS._replace(keeps_last_captures=not got_sigterm) if closing else REPORT_LIMITS
+    report, series = build_report(select_period(Sources([run.path]), WHOLE_RUN, limits))
     write_page(run.report, run.path.name, report, series)
     return as_text(first_screen(report))

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from gpuprof_auto.outside.cli.common import Command
-from gpuprof_auto.outside.cli.runs import name_newer_runs
+from gpuprof_auto.outside.cli.restarts import name_newer_runs
 from gpuprof_auto.rundir.layout import RunDirectory
 
 

@@ -44,9 +44,11 @@ def launch(command: tuple[str, ...], environ: dict[str, str]) -> NoReturn:
         with suppress(OSError):
             create_private(run.exit_marker(returncode))
         if failure := work_afterwards(
-            partial(_finish, run, returncode, settings, child.was_told_to_end), child.inherited
+            partial(_finish, run, returncode, settings, child.got_sigterm), child.inherited
         ):
-            _say_unfinished(run, signal.strsignal(-failure) if failure < 0 else "it broke off")
+            _say_unfinished(
+                run, signal.strsignal(-failure) if failure < 0 else f"it exited with status {failure}"
+            )
     except OSError as error:
         _say_unfinished(run, error.strerror)
     finally:
@@ -88,10 +90,10 @@ def _cannot_start(program: str, reason: str | None) -> NoReturn:
     raise SystemExit(126 if reason else 127)
 
 
-def _finish(run: RunDirectory, returncode: int, settings: Settings, is_hurried: bool) -> None:
+def _finish(run: RunDirectory, returncode: int, settings: Settings, got_sigterm: bool) -> None:
     try:
         if run.processes.is_dir():
-            end_run(run, returncode, settings, is_hurried)
+            end_run(run, returncode, settings, got_sigterm)
         else:
             say(f"warning: {run.path} is gone, and with it the step logs and captures [cannot-write]")
     except KeyboardInterrupt:

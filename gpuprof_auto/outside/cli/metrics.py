@@ -7,7 +7,7 @@ import click
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.cli.common import ANY_PATH, Command, long_work, warn_of
-from gpuprof_auto.outside.cli.runs import follow_live_run
+from gpuprof_auto.outside.cli.restarts import follow_live_run
 from gpuprof_auto.outside.files import check_metrics_file
 
 
@@ -38,7 +38,7 @@ def metrics(runs: tuple[Path, ...], output: Path | None) -> None:
             # So the next call reads only what is new, and no counter goes back as the rings come round.
             is_live = any(process.folder.is_alive() for process in sources.processes)
             is_own = run.processes.stat().st_uid == os.geteuid() and os.access(run.path, os.W_OK)
-            found.append((sources, refresh(sources, is_kept=is_live and is_own)))
+            found.append((sources, refresh(sources, saves=is_live and is_own)))
         text = metrics_text(found)
     warn_of(problem for sources, _ in found for problem in sources.problems if problem not in damage)
     if output:

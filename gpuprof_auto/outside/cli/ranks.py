@@ -6,7 +6,7 @@ import click
 
 from gpuprof_auto.outside.cli.common import JSON_FLAG, PATHS, Command, long_work, print_json, show, warn_of
 from gpuprof_auto.outside.cli.periods import asked_period, period_options
-from gpuprof_auto.outside.cli.runs import name_newer_runs
+from gpuprof_auto.outside.cli.restarts import name_newer_runs
 
 _EXIT_STATUS = {"healthy": 0, "slow_rank": 1, "not_enough_evidence": 3}
 _MOST_ROWS = 16
@@ -29,20 +29,27 @@ def ranks(paths: tuple[Path, ...], as_json: bool, **when: str | None) -> None:
     name_newer_runs(paths)
     with long_work():
         from gpuprof_auto.outside.evidence.sources import Sources
-        from gpuprof_auto.outside.history.coverage import QUESTION, cover
+        from gpuprof_auto.outside.history.coverage import RANKS_AND_REQUESTS_LIMITS, select_period
         from gpuprof_auto.outside.history.text import describe_lateness
         from gpuprof_auto.outside.ranks.compare import judge_ranks
 
         sources = Sources(paths)
-        part, _, covered, _, history = cover(sources, asked_period(sources, **when), QUESTION)
+        part, _, answer_period, _, history = select_period(
+            sources, asked_period(sources, **when), RANKS_AND_REQUESTS_LIMITS
+        )
         verdict = judge_ranks(part)
     warn_of(sources.problems)
     if as_json:
-        print_json(verdict, period=covered, history=history and {"lateness": history.lateness})
+        print_json(verdict, period=answer_period, history=history and {"lateness": history.lateness})
     else:
         earlier = describe_lateness(history) if history else None
         show(
-            [*verdict.lines(), earlier or "", covered.sentence if covered else "", verdict.table()],
+            [
+                *verdict.lines(),
+                earlier or "",
+                answer_period.sentence if answer_period else "",
+                verdict.table(),
+            ],
             _MOST_ROWS,
         )
     raise SystemExit(_EXIT_STATUS[verdict.verdict])

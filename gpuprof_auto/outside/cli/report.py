@@ -18,7 +18,7 @@ from gpuprof_auto.outside.cli.common import (
     warn_of,
 )
 from gpuprof_auto.outside.cli.periods import asked_period, period_options
-from gpuprof_auto.outside.cli.runs import name_newer_runs
+from gpuprof_auto.outside.cli.restarts import name_newer_runs
 from gpuprof_auto.outside.files import check_output
 
 _MOST_ROWS = 12
@@ -79,7 +79,7 @@ def report(
     with long_work():
         from gpuprof_auto.outside.evidence.sources import Sources
         from gpuprof_auto.outside.graphs.library import GraphLibrary
-        from gpuprof_auto.outside.history.coverage import cover
+        from gpuprof_auto.outside.history.coverage import select_period
         from gpuprof_auto.outside.limits.config import read_config
         from gpuprof_auto.outside.report.build import build_report
         from gpuprof_auto.outside.report.limits import Given
@@ -89,7 +89,7 @@ def report(
         sources = Sources(paths, GraphLibrary(graph_captures))
         if html:
             check_output(html, [*sources.files, *graph_captures, *filter(None, [model])])
-        result, series = build_report(cover(sources, asked_period(sources, **when)), given)
+        result, series = build_report(select_period(sources, asked_period(sources, **when)), given)
         sources.graphs.check_given()
         if html:
             from gpuprof_auto.outside.page.write import write_page

@@ -16,7 +16,7 @@ from gpuprof_auto.outside.cli.common import (
     warn_of,
 )
 from gpuprof_auto.outside.cli.periods import asked_period, period_options
-from gpuprof_auto.outside.cli.runs import name_newer_runs
+from gpuprof_auto.outside.cli.restarts import name_newer_runs
 
 _MOST_LISTED = 10_000
 
@@ -43,18 +43,20 @@ def requests(
     name_newer_runs(paths)
     with long_work():
         from gpuprof_auto.outside.evidence.sources import Sources
-        from gpuprof_auto.outside.history.coverage import QUESTION, cover
+        from gpuprof_auto.outside.history.coverage import RANKS_AND_REQUESTS_LIMITS, select_period
         from gpuprof_auto.outside.history.text import request_table
         from gpuprof_auto.outside.requests.answer import describe_requests
         from gpuprof_auto.outside.requests.served import read_served
         from gpuprof_auto.outside.requests.text import requests_text
 
         sources = Sources(paths)
-        sources, _, covered, _, history = cover(sources, asked_period(sources, **when), QUESTION)
+        sources, _, answer_period, _, history = select_period(
+            sources, asked_period(sources, **when), RANKS_AND_REQUESTS_LIMITS
+        )
         served = read_served(sources)
         rows = None if request_id is None else served.rows_with_id(request_id)
         if rows is not None and len(served) and not len(rows):
-            since = f" since {covered.every_step_since}" if covered and history else ""
+            since = f" since {answer_period.every_step_since}" if answer_period and history else ""
             raise InputError(
                 f"no request{since} has the id {request_id!r}; without --id, the slowest are listed with"
                 " theirs"
@@ -65,11 +67,12 @@ def requests(
     warn_of([*sources.problems, *(answer.notes if answer.count else ())])
     history = history if history and history.requests.count and rows is None else None
     if as_json:
-        print_json(answer, period=covered, history=history and history.requests)
+        print_json(answer, period=answer_period, history=history and history.requests)
     elif answer.count or history:
         parts = [*(requests_text(answer, shows_tails=rows is None) if answer.count else ())]
-        parts += [request_table(history)] if history else []
-        show([*parts, covered.sentence if covered else ""], slowest)
+        if history:
+            parts.append(request_table(history))
+        show([*parts, answer_period.sentence if answer_period else ""], slowest)
     if not answer.count and not history:
         say("; ".join(answer.notes))
         raise SystemExit(3)

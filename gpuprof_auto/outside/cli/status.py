@@ -13,7 +13,7 @@ import msgspec
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.cli.common import Command, long_work, printable, warn_of
-from gpuprof_auto.outside.cli.runs import follow_live_run
+from gpuprof_auto.outside.cli.restarts import follow_live_run
 from gpuprof_auto.outside.words import in_time
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _TROUBLES = {
     "stopped": "is stopped by a signal",
     "not_responding": "is not responding: it is frozen, or in a call that holds the GIL",
     "stuck": (
-        "is in a long step. That is no hang so far: its size or long work, such as compilation, may"
+        "is in a long step. This is not yet a hang: its size or long work, such as compilation, may"
         " explain it"
     ),
 }
@@ -49,7 +49,7 @@ def status(runs: tuple[Path, ...], watch: bool, check: bool, as_json: bool) -> N
         raise InputError("--check answers once, so it does not go with --watch")
     with long_work(), suppress(KeyboardInterrupt) if watch else nullcontext():
         from gpuprof_auto.outside.evidence.sources import Sources
-        from gpuprof_auto.outside.hangs.history import hangs_of, present_hang
+        from gpuprof_auto.outside.hangs.find import hangs_of, present_hang
         from gpuprof_auto.outside.live.status import read_status
 
         directories = list(dict.fromkeys(map(follow_live_run, runs)))

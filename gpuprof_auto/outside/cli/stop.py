@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from gpuprof_auto.outside.cli.common import Command, long_work, say
-from gpuprof_auto.outside.cli.runs import follow_live_run
+from gpuprof_auto.outside.cli.restarts import follow_live_run
 
 
 @click.command(cls=Command)
@@ -23,7 +23,7 @@ def stop(run: Path) -> None:
     with long_work():
         had_windows, still_have = orders.stop(directory)
         if not had_windows:
-            say("no window is armed")
+            say("no capture is running or waiting")
             return
         finish_run(directory, ended=False)
     if still_have:

@@ -60,14 +60,14 @@ def watch(folder: Path, **flags: Any) -> None:
         raise InputError(f"a launcher or another gpuprof watch already does this work for {run.path}")
     lock_for_life(run.launcher_lock)
     say(f"watching {run.path}")
-    is_hurried = True
+    got_sigterm = True
     with monitoring(run, settings, say), suppress(KeyboardInterrupt):
         _wait_for_end(run)
-        is_hurried = False
+        got_sigterm = False
     if _is_live(run):
         say(f"stopped watching; the run goes on. Afterwards: {run.command('finish')}")
     else:
-        end_run(run, closing=settings, is_hurried=is_hurried)
+        end_run(run, closing=settings, got_sigterm=got_sigterm)
 
 
 def _wait_for_end(run: RunDirectory) -> None:

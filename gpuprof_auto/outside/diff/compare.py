@@ -16,15 +16,15 @@ from gpuprof_auto.outside.diff.matching import (
     match,
     verdict_of,
 )
-from gpuprof_auto.outside.diff.results import Diff, Part, StageChange
+from gpuprof_auto.outside.diff.results import Diff, PartChange, StageChange
 from gpuprof_auto.outside.diff.serving import compare_batches, compare_request_times, compare_throughput
 from gpuprof_auto.outside.diff.setups import compare_setups
-from gpuprof_auto.outside.evidence.activity import Activity, Traced
+from gpuprof_auto.outside.evidence.activity import Activity, TraceActivity
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.evidence.steps import Breakdown, Steps, mean_per_step
 from gpuprof_auto.outside.period import Period
-from gpuprof_auto.outside.requests.served import Served
-from gpuprof_auto.outside.runs.job_ranks import Leaders
+from gpuprof_auto.outside.requests.served import ServedRequests
+from gpuprof_auto.outside.runs.job_ranks import FirstRanks
 from gpuprof_auto.outside.startup import IDLE, OTHER_IMPORTS, read_startup
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ms
@@ -40,7 +40,7 @@ _Activity = TypeVar("_Activity", bound=Activity)
 class _Evidence:
     def __init__(self, sources: Sources) -> None:
         self.logs = _of_leaders(sources.logs())
-        self.served = Served(sources, self.logs)
+        self.served = ServedRequests(sources, self.logs)
         self.traces = [traced for _, processes in sources.traces() for traced in processes]
         self.stepped = [traced for traced in self.traces if traced.has_steps]
         self.has_log = any(log.steps.is_undisturbed.any() for log in self.logs)
@@ -60,15 +60,16 @@ def compare(old_sources: Sources, new_sources: Sources) -> Diff:
     by_logs = old.has_log and new.has_log  # a profiled step is never compared with an unprofiled one
     timed = old.timed(by_logs), new.timed(by_logs)
     stages, not_compared = {}, []
-    for code, name in enumerate(STAGES) if all(timed) else ():
-        sides = Side(timed[0], code), Side(timed[1], code)
-        if (found := match(*sides)) and found.times.matched >= FEWEST_MATCHED:
-            stages[name] = _change(found, *timed, *_kernels_and_operators(old.stepped, new.stepped, code))
-        elif sides[0].steps or sides[1].steps:
-            not_compared.append(f"{name}: {_why_not(found, sides[0].steps, sides[1].steps)}")
+    if all(timed):
+        for code, name in enumerate(STAGES):
+            sides = Side(timed[0], code), Side(timed[1], code)
+            if (found := match(*sides)) and found.times.matched >= FEWEST_MATCHED:
+                stages[name] = _change(found, *timed, *_kernels_and_operators(old.stepped, new.stepped, code))
+            elif sides[0].steps or sides[1].steps:
+                not_compared.append(f"{name}: {_why_not(found, sides[0].steps, sides[1].steps)}")
     if not all(timed):
         lacking = " and ".join(name for name, own in zip(("OLD", "NEW"), timed, strict=True) if not own)
-        not_compared.append(f"no trace of {lacking} marks steps, and not both have a step log")
+        not_compared.append(f"no trace of {lacking} marks steps: record both with gpuprof-run")
     throughput = compare_throughput(old.served, new.served)
     request_times = compare_request_times(old.served, new.served)
     verdicts = {stage.verdict for stage in stages.values()} | ({throughput.verdict} if throughput else set())
@@ -94,7 +95,7 @@ def compare(old_sources: Sources, new_sources: Sources) -> Diff:
     )
 
 
-def _compare_startups(*both: Sources) -> list[Part]:
+def _compare_startups(*both: Sources) -> list[PartChange]:
     """Each ran once, so it has no noise to be judged by, and no say in the verdict."""
     found = [read_startup(own.processes, [run.manifest for run in own.runs]) for own in both]
     parts = [
@@ -108,17 +109,23 @@ def _compare_startups(*both: Sources) -> list[Part]:
             own[OTHER_IMPORTS] = own.get(OTHER_IMPORTS, 0) + own.pop(name)
     old, new = (own | {"in all": sum(own.values())} for own in parts)
     times_ms = {name: (old.get(name, 0), new.get(name, 0)) for name in old | new}
-    changes = [Part(name, round(a, 3), round(b, 3), round(b - a, 3)) for name, (a, b) in times_ms.items()]
+    changes = [
+        PartChange(name, round(a, 3), round(b, 3), round(b - a, 3)) for name, (a, b) in times_ms.items()
+    ]
     return sorted(changes, key=lambda part: (part.name != "in all", -abs(part.change_ms)))
 
 
 def _of_leaders(activities: Iterable[_Activity]) -> list[_Activity]:
-    leaders = Leaders()
+    leaders = FirstRanks()
     return [activity for activity in activities if leaders.includes(activity.rank)]
 
 
 def _change(
-    found: Match, old: Sequence[Activity], new: Sequence[Activity], kernels: list[Part], operators: list[Part]
+    found: Match,
+    old: Sequence[Activity],
+    new: Sequence[Activity],
+    kernels: list[PartChange],
+    operators: list[PartChange],
 ) -> StageChange:
     times = found.times
     return StageChange(
@@ -137,13 +144,17 @@ def _change(
     )
 
 
-def _kernels_and_operators(old: list[Traced], new: list[Traced], stage: int) -> tuple[list[Part], list[Part]]:
+def _kernels_and_operators(
+    old: list[TraceActivity], new: list[TraceActivity], stage: int
+) -> tuple[list[PartChange], list[PartChange]]:
     if not old or not new or (found := match(Side(old, stage), Side(new, stage))) is None:
         return [], []
     return _work(old, found.old_weights, new, found.new_weights)
 
 
-def _whole_traces(old: list[Traced], new: list[Traced]) -> tuple[list[Part], list[Part]] | None:
+def _whole_traces(
+    old: list[TraceActivity], new: list[TraceActivity]
+) -> tuple[list[PartChange], list[PartChange]] | None:
     old_weights, new_weights = (
         [np.where(trace.lacks_kernels, 0.0, 1.0) for trace in own] for own in (old, new)
     )
@@ -152,8 +163,8 @@ def _whole_traces(old: list[Traced], new: list[Traced]) -> tuple[list[Part], lis
 
 
 def _work(
-    old: list[Traced], old_weights: list[Column], new: list[Traced], new_weights: list[Column]
-) -> tuple[list[Part], list[Part]]:
+    old: list[TraceActivity], old_weights: list[Column], new: list[TraceActivity], new_weights: list[Column]
+) -> tuple[list[PartChange], list[PartChange]]:
     """Operators are compared only where both sides name theirs alike, or all would seem to have changed."""
     before, after = ([t.named.launched.by(lambda one: one.operator) for t in own] for own in (old, new))
     operators = _parts(before, old_weights, after, new_weights)
@@ -168,7 +179,7 @@ def _work(
 
 def _parts(
     old: list[Breakdown[str]], old_weights: list[Column], new: list[Breakdown[str]], new_weights: list[Column]
-) -> list[Part]:
+) -> list[PartChange]:
     """The largest change first."""
     before = mean_per_step(list(zip(old, old_weights, strict=True)))
     after = mean_per_step(list(zip(new, new_weights, strict=True)))
@@ -178,7 +189,7 @@ def _parts(
         (name for name in changes if abs(changes[name]) > least_ns), key=lambda n: -abs(changes[n])
     )
     return [
-        Part(name, as_ms(before.get(name, 0)), as_ms(after.get(name, 0)), as_ms(changes[name]))
+        PartChange(name, as_ms(before.get(name, 0)), as_ms(after.get(name, 0)), as_ms(changes[name]))
         for name in names[:_MOST_PARTS]
     ]
 

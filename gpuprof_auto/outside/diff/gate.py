@@ -38,9 +38,10 @@ def _regressions(diff: Diff, limit: float) -> Iterator[str]:
 def _doubts(diff: Diff, limit: float) -> Iterator[str]:
     if not diff.stages:
         yield "no stage could be compared: run both with the same requests"
-    for name, batches in diff.batches.items() if diff.stages else ():
-        if max(batches.old_share_of_time, batches.new_share_of_time) >= _LEAST_STAGE:
-            yield from _doubts_of_stage(name, diff.stages.get(name), limit)
+    if diff.stages:
+        for name, batches in diff.batches.items():
+            if max(batches.old_share_of_time, batches.new_share_of_time) >= _LEAST_STAGE:
+                yield from _doubts_of_stage(name, diff.stages.get(name), limit)
     for measure, time in diff.request_times.items():
         if time.verdict == SLOWER and time.change > limit:
             yield (
@@ -79,5 +80,5 @@ def _how_much_more(stage: StageChange, limit: float) -> str:
     times = max(times, 2)
     return (
         f"run both about {times} times as long, for {counted(times * stage.matched_steps, 'matched step')}."
-        " If the noise stays, the machine drifts"
+        " If the noise does not fall, the machine's speed varies"
     )

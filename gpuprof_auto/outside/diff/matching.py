@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.activity import Activity, Traced
+from gpuprof_auto.outside.evidence.activity import Activity, TraceActivity
 from gpuprof_auto.outside.evidence.steps import Steps, medians_by
 from gpuprof_auto.outside.traces.columns import Column
 
@@ -41,7 +41,10 @@ class Side(Samples):
         every = Steps.join([activity.steps for activity in activities])
         is_undisturbed = np.concatenate([activity.steps.is_undisturbed for activity in activities])
         is_undisturbed &= np.concatenate(
-            [~a.lacks_kernels if isinstance(a, Traced) else np.ones(len(a.steps), bool) for a in activities]
+            [
+                ~a.lacks_kernels if isinstance(a, TraceActivity) else np.ones(len(a.steps), bool)
+                for a in activities
+            ]
         )
         self._rows = np.flatnonzero((every.stage == stage) & is_undisturbed)
         self._has_spans = np.concatenate([activity.has_spans for activity in activities])[self._rows]

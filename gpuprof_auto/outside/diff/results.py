@@ -7,7 +7,7 @@ from gpuprof_auto.outside.diff.setups import Difference
 
 
 @dataclass(frozen=True)
-class Part:
+class PartChange:
     name: str
     old_ms: float
     new_ms: float
@@ -25,9 +25,9 @@ class StageChange:
     mean_change: float  # these two count the stalls too
     mean_noise: float
     matched_share: float  # how far the two runs' mixes of loads overlap
-    spans: list[Part]
-    kernels: list[Part]
-    operators: list[Part]  # their kernels' time
+    spans: list[PartChange]
+    kernels: list[PartChange]
+    operators: list[PartChange]  # their kernels' time
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,13 @@ class Diff:
     source: str
     stages: dict[str, StageChange]
     not_compared: list[str]
-    whole_trace_kernels: list[Part]  # where the traces mark no steps, or one each
-    whole_trace_operators: list[Part]
+    whole_trace_kernels: list[PartChange]  # where the traces mark no steps, or one each
+    whole_trace_operators: list[PartChange]
     differences: list[Difference]
     throughput: Throughput | None
     batches: dict[str, Batches]
     request_times: dict[str, RequestTime]
-    startup: list[Part]  # the largest change first
+    startup: list[PartChange]  # the largest change first
     periods: dict[str, str]  # of `old` and `new`, in words
     gate: Gate | None = None
     schema: int = 1

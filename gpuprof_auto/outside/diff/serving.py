@@ -18,7 +18,7 @@ from gpuprof_auto.outside.diff.matching import (
 from gpuprof_auto.outside.evidence.activity import Activity
 from gpuprof_auto.outside.evidence.steps import DECODE, OTHER, Steps
 from gpuprof_auto.outside.requests.lives import FINISHED
-from gpuprof_auto.outside.requests.served import Served, between_tokens_ns, first_token_ns
+from gpuprof_auto.outside.requests.served import ServedRequests, between_tokens_ns, first_token_ns
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ms
 from gpuprof_auto.settings.windows import STAGES
@@ -60,7 +60,7 @@ class RequestTime:
     at_like_load: bool  # about as many requests were in the server at once
 
 
-def compare_throughput(old: Served, new: Served) -> Throughput | None:
+def compare_throughput(old: ServedRequests, new: ServedRequests) -> Throughput | None:
     """None unless requests waited, and both runs had like work."""
     (before, old_waited), (after, new_waited) = _at_capacity(old), _at_capacity(new)
     if before is None or after is None or not (old_waited or new_waited) or not _is_like_work(before, after):
@@ -91,24 +91,25 @@ def compare_batches(old: Sequence[Activity], new: Sequence[Activity]) -> dict[st
     return found
 
 
-def compare_request_times(old: Served, new: Served) -> dict[str, RequestTime]:
+def compare_request_times(old: ServedRequests, new: ServedRequests) -> dict[str, RequestTime]:
     found = {}
-    for measure in ("ttft", "tpot") if len(old) and len(new) else ():
-        times = match_samples(_samples(old, measure), _samples(new, measure))
-        if times and times.matched >= _FEWEST_REQUESTS:
-            found[measure] = RequestTime(
-                verdict=verdict_of(times.change, times.noise),
-                matched_requests=times.matched,
-                old_ms=as_ms(times.old_ns),
-                new_ms=as_ms(times.new_ns),
-                change=round(times.change, 5),
-                noise=round(times.noise, 5),
-                at_like_load=_is_within(_in_server(old), _in_server(new), _LIKE_LOAD),
-            )
+    if len(old) and len(new):
+        for measure in ("ttft", "tpot"):
+            times = match_samples(_samples(old, measure), _samples(new, measure))
+            if times and times.matched >= _FEWEST_REQUESTS:
+                found[measure] = RequestTime(
+                    verdict=verdict_of(times.change, times.noise),
+                    matched_requests=times.matched,
+                    old_ms=as_ms(times.old_ns),
+                    new_ms=as_ms(times.new_ns),
+                    change=round(times.change, 5),
+                    noise=round(times.noise, 5),
+                    at_like_load=_is_within(_in_server(old), _in_server(new), _LIKE_LOAD),
+                )
     return found
 
 
-def _at_capacity(served: Served) -> tuple[Steps | None, bool]:
+def _at_capacity(served: ServedRequests) -> tuple[Steps | None, bool]:
     """The steps during which requests waited, or else all, and which of the two."""
     replicas = [replica for replica in served.replicas.values() if replica.rank]
     if not replicas:
@@ -147,7 +148,7 @@ def _noise(steps: Steps) -> float:
     return noise_of([np.log(max(time_ns.sum(), 1) / tokens.sum()) for time_ns, tokens in blocks])
 
 
-def _samples(served: Served, measure: str) -> Samples:
+def _samples(served: ServedRequests, measure: str) -> Samples:
     lives = served.lives
     times_ns = first_token_ns(lives) if measure == "ttft" else between_tokens_ns(lives)
     rows = np.flatnonzero((times_ns > 0) & (lives.finish == FINISHED) & (lives.prompt_tokens > 0))
@@ -162,7 +163,7 @@ def _samples(served: Served, measure: str) -> Samples:
     return Samples(prompt * 1024 + other, times_ns[rows])
 
 
-def _in_server(served: Served) -> float:
+def _in_server(served: ServedRequests) -> float:
     """The requests that one finds there halfway through its life, on average."""
     lives = served.lives
     middle_ns = lives.arrived_ns + lives.total_ns // 2

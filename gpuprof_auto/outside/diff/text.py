@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpuprof_auto.outside.diff.gate import FAILED, MEASURES, PASSED
 from gpuprof_auto.outside.diff.matching import NOT_COMPARABLE, UNCHANGED
-from gpuprof_auto.outside.diff.results import Diff, Gate, Part, StageChange
+from gpuprof_auto.outside.diff.results import Diff, Gate, PartChange, StageChange
 from gpuprof_auto.outside.diff.serving import RequestTime, Throughput
 from gpuprof_auto.outside.report.work import one_step_of
 from gpuprof_auto.outside.tables import Table
@@ -108,7 +108,7 @@ def _sentence(name: str, stage: StageChange, source: str) -> str:
     )
 
 
-def _table(title: str, noun: str, parts: list[Part]) -> Table:
+def _table(title: str, noun: str, parts: list[PartChange]) -> Table:
     return Table(
         title, [noun, "old", "new", "change"], [[p.name, p.old_ms, p.new_ms, p.change_ms] for p in parts]
     )

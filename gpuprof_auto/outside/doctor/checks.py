@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gpuprof_auto.errors import InputError
-from gpuprof_auto.outside.doctor.sources import Sources
+from gpuprof_auto.outside.doctor.sources import SourceCode
 from gpuprof_auto.outside.launch.nsys import find_nsys
 from gpuprof_auto.outside.launch.preload import memory_saver_library, rpd_libraries
 from gpuprof_auto.outside.words import counted
@@ -51,7 +51,7 @@ def _engines(settings: Settings) -> Iterator[Check]:
             plug_ins.append(read_plug_in(entry))
         except (LookupError, ValueError, ImportError) as error:
             yield Check("engines", entry.name, "failed", f"its probe table cannot be read: {error}")
-    sources = Sources(_read_installed)
+    sources = SourceCode(_read_installed)
     for table in engine_tables(plug_ins):
         if version := installed_version(table):
             yield _probes(table, version, sources)
@@ -60,7 +60,7 @@ def _engines(settings: Settings) -> Iterator[Check]:
     yield from (_probes(table, None, sources) for table in settings.user_tables())
 
 
-def _probes(table: ProbeTable, version: str | None, sources: Sources) -> Check:
+def _probes(table: ProbeTable, version: str | None, sources: SourceCode) -> Check:
     expected = [probe for probe in table.probes if probe.expected_in(version)]
     lacking = [probe.name for probe in expected if not any(map(sources.defines, probe.at))]
     found = f"{len(expected) - len(lacking)} of {counted(len(expected), 'probe')} found in the source"
@@ -153,7 +153,12 @@ def _core(environ: Mapping[str, str]) -> Check:
     if done.returncode:
         return Check("core", "native", "failed", done.stderr.strip().rpartition("\n")[2] or "it crashes")
     if why := done.stdout.strip():
-        return Check("core", "native", "absent", f"the pure-Python core costs more and guards less; {why}")
+        return Check(
+            "core",
+            "native",
+            "absent",
+            f"the pure-Python core is slower, and crashes if a step log is cut short; {why}",
+        )
     return Check("core", "native", "ok", "in use")
 
 

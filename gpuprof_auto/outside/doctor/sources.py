@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from gpuprof_auto.settings.probe_table import Location
 
 
-class Sources:
+class SourceCode:
     """`read` gives the text of a path such as `package/module.py`, or None."""
 
     def __init__(self, read: Callable[[str], bytes | None]) -> None:

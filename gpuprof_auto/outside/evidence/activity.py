@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.intervals import Cover
+from gpuprof_auto.outside.evidence.intervals import IntervalSet
 from gpuprof_auto.outside.evidence.kernels import Collectives, Kernels
 from gpuprof_auto.outside.evidence.losses import Losses
 from gpuprof_auto.outside.evidence.named_work import NamedWork
@@ -32,23 +32,23 @@ class Activity:
 
 
 @dataclass(frozen=True)
-class Logged(Activity):
-    pauses: dict[str, Cover]  # by name
+class LogActivity(Activity):
+    pauses: dict[str, IntervalSet]  # by name
     cpu_ns: Column  # by step; 0 where it is not known
-    waits: Cover  # for other ranks, as far as torch.distributed did the waiting
-    put_aside: Cover  # asleep, or taking new weights
+    waits: IntervalSet  # for other ranks, as far as torch.distributed did the waiting
+    asleep_or_reloading: IntervalSet  # asleep, or taking new weights
     stacks: list[StackSample]
     overwritten: list[str]  # the kinds of record whose oldest are lost
     is_standing_still: bool = False  # the log ends inside a step that holds no prefill, or the wait for one
-    wider: "Logged | None" = None  # of which this is a part
+    whole_log: "LogActivity | None" = None  # of which this is a part
 
-    def during(self, period: Period) -> "Logged | None":
+    def during(self, period: Period) -> "LogActivity | None":
         """The steps that fall in it, or whose wait does, even in part."""
         since_ns, until_ns = period.on_clock(self.zero_unix_ns or 0)
         steps = self.steps
-        return self.only((steps.done_ns > since_ns) & (steps.began_ns - steps.lull_ns < until_ns))
+        return self.only((steps.done_ns > since_ns) & (steps.began_ns - steps.idle_before_ns < until_ns))
 
-    def only(self, is_kept: Column) -> "Logged | None":
+    def only(self, is_kept: Column) -> "LogActivity | None":
         if not is_kept.any():
             return None
         spans, place = self.spans, np.where(is_kept, np.cumsum(is_kept) - 1, -1)
@@ -59,12 +59,12 @@ class Logged(Activity):
             has_spans=self.has_spans[is_kept],
             cpu_ns=self.cpu_ns[is_kept],
             is_standing_still=self.is_standing_still and bool(is_kept[-1]),
-            wider=self.wider or self,
+            whole_log=self.whole_log or self,
         )
 
     @classmethod
-    def without_pauses(cls, a: Activity) -> "Logged":
-        never = Cover(a.steps.start_ns[:0], a.steps.end_ns[:0])
+    def without_pauses(cls, a: Activity) -> "LogActivity":
+        never = IntervalSet(a.steps.start_ns[:0], a.steps.end_ns[:0])
         return cls(
             a.rank,
             a.steps,
@@ -93,7 +93,7 @@ class GpuTime:
 
 
 @dataclass(frozen=True)
-class Traced(Activity):
+class TraceActivity(Activity):
     capture: str  # the same for the files that the ranks wrote together, where their names tell
     has_steps: bool  # if not, `steps` has one row for each piece of the trace
     work: Breakdown[str]  # kernels or, without a GPU, operators

@@ -110,9 +110,10 @@ def _kind_that_repeats(parts: list[list[tuple[str, int]]], launches: Column) -> 
     indexes: dict[str, set[int]] = {}
     totals: dict[str, int] = {}
     for own, count in zip(parts, launches.tolist(), strict=True):
-        for kind, index in dict(reversed(own)).items() if count else ():
-            indexes.setdefault(kind, set()).add(index)
-            totals[kind] = totals.get(kind, 0) + count
+        if count:
+            for kind, index in dict(reversed(own)).items():
+                indexes.setdefault(kind, set()).add(index)
+                totals[kind] = totals.get(kind, 0) + count
     depths = {kind: depth for own in parts for depth, (kind, _) in enumerate(own)}
     repeated = [kind for kind in totals if len(indexes[kind]) > 1 and 2 * totals[kind] > max(totals.values())]
     return max(repeated, key=lambda kind: (totals[kind], -depths[kind]), default=None)

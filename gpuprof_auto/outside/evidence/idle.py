@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.intervals import Cover, Nesting
+from gpuprof_auto.outside.evidence.intervals import IntervalSet, Nesting
 from gpuprof_auto.outside.evidence.steps import Breakdown
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column
 from gpuprof_auto.outside.traces.model import Events
@@ -33,7 +33,7 @@ def is_frame_of_program(name: str) -> bool:
 
 
 def share_out_idle(
-    idle: Cover, step: Column, layers: Sequence[Events], names: Sequence[str]
+    idle: IntervalSet, step: Column, layers: Sequence[Events], names: Sequence[str]
 ) -> Breakdown[str]:
     """Each moment goes to the innermost event of the first of `layers` that has one then, or else to the last
     of `names`. `step` is that of each stretch of `idle`.

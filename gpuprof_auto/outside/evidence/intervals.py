@@ -5,7 +5,7 @@ import numpy as np
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column, groups
 
 
-class Cover:
+class IntervalSet:
     """The union of some intervals."""
 
     def __init__(self, start_ns: Column, end_ns: Column) -> None:

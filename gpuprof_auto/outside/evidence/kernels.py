@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.intervals import Cover
+from gpuprof_auto.outside.evidence.intervals import IntervalSet
 from gpuprof_auto.outside.evidence.kinds import UNEVEN_KINDS, is_compute, kind_of_work
 from gpuprof_auto.outside.traces.columns import Column
 
@@ -58,7 +58,7 @@ class Kernels:
             found.end_ns - found.launch_ns,
             (np.diff(found.syncs, prepend=-1) != 0) | (found.launch_ns == found.start_ns),
             *(
-                Cover(self.start_ns[rows], self.end_ns[rows]).until(found.end_ns)
+                IntervalSet(self.start_ns[rows], self.end_ns[rows]).until(found.end_ns)
                 for rows in (is_wait, is_work, computes, is_uneven)
             ),
         )

@@ -26,7 +26,7 @@ _EMPTY = -1
 _STAGE_CODES = {mode: STAGES.index(stage) if stage else _EMPTY for mode, stage in STAGE_OF_MODE.items()}
 
 
-class Labelled(NamedTuple):
+class StepLabels(NamedTuple):
     start_ns: Column
     end_ns: Column
     track: Column
@@ -47,12 +47,12 @@ def stage_of_capture(capture: str) -> int:
     return OTHER if stage == _EMPTY else stage
 
 
-def steps_of(trace: Trace, process: ProcessEvents, default_stage: int = OTHER) -> Labelled | None:
+def steps_of(trace: Trace, process: ProcessEvents, default_stage: int = OTHER) -> StepLabels | None:
     annotations = trace.events[trace.slices_of(ANNOTATION) & process.on_host]
     return find_steps(annotations, trace.names.all, default_stage)
 
 
-def find_steps(annotations: Events, names: list[str], default_stage: int) -> Labelled | None:
+def find_steps(annotations: Events, names: list[str], default_stage: int) -> StepLabels | None:
     used = np.unique(annotations.name).tolist()
 
     def matching(label: re.Pattern[str]) -> Events:
@@ -76,7 +76,7 @@ def find_steps(annotations: Events, names: list[str], default_stage: int) -> Lab
         goes_on = is_draft[:-1] & (described[0, 1:] == DECODE)
     first = np.flatnonzero(~np.r_[False, goes_on])
     end_ns = np.maximum.reduceat(found.end_ns, first)
-    return Labelled(found.start_ns[first], end_ns, found.track[first], *described[:, first])
+    return StepLabels(found.start_ns[first], end_ns, found.track[first], *described[:, first])
 
 
 def _outermost(events: Events) -> Events:

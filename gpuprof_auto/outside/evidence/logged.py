@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.activity import Logged, StackSample
-from gpuprof_auto.outside.evidence.intervals import Cover
+from gpuprof_auto.outside.evidence.activity import LogActivity, StackSample
+from gpuprof_auto.outside.evidence.intervals import IntervalSet
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.spans import Intervals, SpansOfSteps
 from gpuprof_auto.outside.evidence.steps import DECODE, UNKNOWN, Steps, gaps_between
@@ -15,7 +15,7 @@ from gpuprof_auto.rundir.step_log import COLLECTIVE_WAIT, UNKNOWN_COUNT
 _SMALLEST_RING = 10_000  # spans; a log with fewer has lost none
 
 
-def read_logged(rank: JobRank, log: StepLog) -> Logged | None:
+def read_logged(rank: JobRank, log: StepLog) -> LogActivity | None:
     """None if no step has ended."""
     records, spans = _ended(log.steps), _ended(log.spans)
     if not len(records):
@@ -25,7 +25,7 @@ def read_logged(rank: JobRank, log: StepLog) -> Logged | None:
     intervals = Intervals(name, spans["start_ns"], spans["end_ns"], spans["thread"])
     waits = _named(log, spans, COLLECTIVE_WAIT, *roles.names("wait"))
     lacks_spans = len(spans) > _SMALLEST_RING or (len(spans) and "spans" in log.skipped)
-    return Logged(
+    return LogActivity(
         rank=rank,
         steps=steps,
         spans=SpansOfSteps(
@@ -36,18 +36,18 @@ def read_logged(rank: JobRank, log: StepLog) -> Logged | None:
         zero_unix_ns=log.header.unix_minus_monotonic_ns,
         pauses=pauses_by_name(log),
         cpu_ns=records["cpu_ns"].clip(min=0),
-        waits=Cover(waits["start_ns"], waits["end_ns"]),
-        put_aside=_put_aside(log, roles, int(steps.end_ns.max())),
+        waits=IntervalSet(waits["start_ns"], waits["end_ns"]),
+        asleep_or_reloading=_put_aside(log, roles, int(steps.end_ns.max())),
         stacks=[StackSample(int(s["start_ns"]), s["text"].decode(errors="replace")) for s in log.stacks],
         overwritten=log.overwritten,
         is_standing_still=log.steps["stage"][-1] == DECODE and _has_open_work(log, roles),
     )
 
 
-def pauses_by_name(log: StepLog) -> dict[str, Cover]:
+def pauses_by_name(log: StepLog) -> dict[str, IntervalSet]:
     pauses = _ended(log.pauses)
     alike = {log.name(code): pauses[pauses["name"] == code] for code in np.unique(pauses["name"]).tolist()}
-    return {name: Cover(rows["start_ns"], rows["end_ns"]) for name, rows in alike.items()}
+    return {name: IntervalSet(rows["start_ns"], rows["end_ns"]) for name, rows in alike.items()}
 
 
 def read_steps(log: StepLog) -> Steps:
@@ -62,7 +62,7 @@ def read_steps(log: StepLog) -> Steps:
     follows_idle = (records["follows_idle"] != 0) | (number != np.roll(number, 1) + 1)
     # A host that samples or waits has launched the step's work, bar a few small kernels.
     waits = _named(log, _ended(log.spans), *roles.names("sample"), *roles.names("wait"))
-    launched_ns = end_ns - Cover(waits["start_ns"], waits["end_ns"]).within(start_ns, end_ns)
+    launched_ns = end_ns - IntervalSet(waits["start_ns"], waits["end_ns"]).within(start_ns, end_ns)
     has_marks, has_result = on_device["start_ns"] != 0, results["start_ns"] != 0
     schedules = not set(roles.names("schedule")).isdisjoint(log.names)
     return Steps.of(
@@ -96,14 +96,14 @@ def _first_whole_ns(spans: Column) -> int:
     return int(spans["end_ns"].min())
 
 
-def _put_aside(log: StepLog, roles: Roles, last_ns: int) -> Cover:
+def _put_aside(log: StepLog, roles: Roles, last_ns: int) -> IntervalSet:
     sleeps, wakes = (
         np.concatenate([_named(log, _ended(ring), *names) for ring in (log.spans, log.idle_spans)])
         for names in (roles.names("sleep"), roles.names("wake"))
     )
     woke_ns = np.sort(wakes["end_ns"])
     next_woke_ns = np.r_[woke_ns, last_ns][np.searchsorted(woke_ns, sleeps["start_ns"])]
-    return Cover(np.r_[sleeps["start_ns"], wakes["start_ns"]], np.r_[next_woke_ns, wakes["end_ns"]])
+    return IntervalSet(np.r_[sleeps["start_ns"], wakes["start_ns"]], np.r_[next_woke_ns, wakes["end_ns"]])
 
 
 def _named(log: StepLog, records: Column, *names: str) -> Column:

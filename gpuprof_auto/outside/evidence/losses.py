@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.intervals import Cover
-from gpuprof_auto.outside.evidence.labels import Labelled, steps_of
+from gpuprof_auto.outside.evidence.intervals import IntervalSet
+from gpuprof_auto.outside.evidence.labels import StepLabels, steps_of
 from gpuprof_auto.outside.evidence.process_events import ProcessEvents, split_by_process
 from gpuprof_auto.outside.evidence.steps import OTHER
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column, look_up
@@ -36,7 +36,7 @@ class Losses(NamedTuple):
     unfinished: Events  # calls whose kernels may not have ended when the trace did
 
 
-def find_losses(trace: Trace, process: ProcessEvents, steps: Labelled | None) -> Losses:
+def find_losses(trace: Trace, process: ProcessEvents, steps: StepLabels | None) -> Losses:
     is_call = trace.slices_of(RUNTIME, DRIVER) & process.on_host
     calls = trace.events[is_call & trace.named(_LAUNCH.search) & (trace.events.link != NO_LINK)]
     calls = calls[~_builds_graph(trace, is_call, calls)]
@@ -62,7 +62,7 @@ def steps_that_lack_kernels(
     trace: Trace,
     process: ProcessEvents,
     losses: Losses,
-    steps: Labelled,
+    steps: StepLabels,
     are_marked: bool,
     step_of_work: Column,
 ) -> Column:
@@ -130,11 +130,11 @@ def _has_holes(calls: Events, work: Events, call_of_work: Column, kernels: Colum
     np.minimum.at(first_ns, call_of_work[is_linked], work.start_ns[is_linked])
     np.maximum.at(last_ns, call_of_work[is_linked], work.end_ns[is_linked])
     first_ns = first_ns.clip(calls.end_ns, last_ns)
-    empty_ns = last_ns - first_ns - Cover(work.start_ns, work.end_ns).within(first_ns, last_ns)
+    empty_ns = last_ns - first_ns - IntervalSet(work.start_ns, work.end_ns).within(first_ns, last_ns)
     return np.asarray(empty_ns > np.maximum(_MOST_EMPTY * (last_ns - first_ns), _LONGEST_PAUSE_NS * kernels))
 
 
-def _has_fewer_than_its_like(replays: Events, kernels: Column, steps: Labelled) -> Column:
+def _has_fewer_than_its_like(replays: Events, kernels: Column, steps: StepLabels) -> Column:
     """Steps of one stage and size that replay as many graphs replay the same ones."""
     step = np.searchsorted(steps.start_ns, replays.start_ns, "right") - 1
     first, end = np.searchsorted(step, step), np.searchsorted(step, step, "right")

@@ -101,7 +101,8 @@ def _places_in_layers(
             turns, own_places = _turns(name[rows].tolist(), own.tolist())
             known[key], places = (turns, len(np.unique(own[own != NO_LAYER]))), own_places | places
         turn[rows], count = known[key]
-        counts += [count] if count else []
+        if count:
+            counts.append(count)
     return turn, int(np.bincount(counts).argmax()) if counts else None, places
 
 

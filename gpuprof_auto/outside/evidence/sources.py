@@ -13,13 +13,13 @@ import numpy as np
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside import progress
-from gpuprof_auto.outside.evidence.activity import Logged, Traced
-from gpuprof_auto.outside.evidence.intervals import Cover
+from gpuprof_auto.outside.evidence.activity import LogActivity, TraceActivity
+from gpuprof_auto.outside.evidence.intervals import IntervalSet
 from gpuprof_auto.outside.evidence.labels import steps_of
 from gpuprof_auto.outside.evidence.logged import read_logged
 from gpuprof_auto.outside.evidence.losses import describe_losses
 from gpuprof_auto.outside.evidence.process_events import ProcessEvents, split_by_process
-from gpuprof_auto.outside.evidence.traced import Known, read_traced
+from gpuprof_auto.outside.evidence.traced import TraceContext, read_traced
 from gpuprof_auto.outside.files import noting_failure
 from gpuprof_auto.outside.graphs.captured import captured_graphs
 from gpuprof_auto.outside.graphs.library import GraphLibrary
@@ -29,7 +29,7 @@ from gpuprof_auto.outside.readers.discovery import find_traces, traces_in
 from gpuprof_auto.outside.readers.formats import read_trace
 from gpuprof_auto.outside.runs.damage import find_damage
 from gpuprof_auto.outside.runs.heartbeat import Heartbeat
-from gpuprof_auto.outside.runs.job_ranks import JobRank, JobRanks, Leaders
+from gpuprof_auto.outside.runs.job_ranks import FirstRanks, JobRank, JobRanks
 from gpuprof_auto.outside.runs.processes import Process
 from gpuprof_auto.outside.runs.request_log import RequestLog
 from gpuprof_auto.outside.runs.run import Run, is_run, read_run, runs_or_itself
@@ -97,7 +97,8 @@ class Sources:
                 started = process.last(ProcessStarted)
                 firsts_ns.append(min(first_ns, (started and started.unix_time_ns) or first_ns))
                 lasts_ns.append(max(last_ns, Heartbeat.of(process.folder).unix_ns))
-                lasts_ns += [time.time_ns()] if process.folder.is_alive() else []
+                if process.folder.is_alive():
+                    lasts_ns.append(time.time_ns())
         return Period(min(firsts_ns, default=0), max(lasts_ns, default=0))
 
     @property
@@ -136,13 +137,13 @@ class Sources:
     @property
     def models(self) -> dict[JobRank, ModelFound]:
         """Each worker's largest, since it may also have one that drafts."""
-        found = {rank: log.every(ModelFound) for run in self.runs for rank, log in run.workers}
+        found = {rank: log.every(ModelFound) for rank, log in self.workers}
         return {
             rank: max(own, key=lambda m: m.layer_bytes + m.expert_bytes) for rank, own in found.items() if own
         }
 
-    def logs(self, only_leaders: bool = False) -> Iterator[Logged]:
-        workers, leaders = sorted(self.workers, key=lambda worker: worker[0].order), Leaders()
+    def logs(self, only_leaders: bool = False) -> Iterator[LogActivity]:
+        workers, leaders = sorted(self.workers, key=lambda worker: worker[0].order), FirstRanks()
         for done, (rank, process) in enumerate(workers):
             progress.report("reading step logs", done, len(workers))
             if only_leaders and not leaders.includes(rank):
@@ -169,7 +170,7 @@ class Sources:
                 self.step_log_of(process, last_s)
         return [log for process in self.processes if (log := self._request_logs.get(process.folder.path))]
 
-    def traces(self) -> Iterator[tuple[TraceFile, list[Traced]]]:
+    def traces(self) -> Iterator[tuple[TraceFile, list[TraceActivity]]]:
         """A file that cannot be read is left out, unless there is nothing else. So is a front end's."""
         front_ends, errors, has_ranks = [], [], False
         for identity, run in zip(identities_of(self._files), self._files.values(), strict=True):
@@ -189,12 +190,14 @@ class Sources:
         self.problems += [f"left out {error}" for error in errors] + self.graphs.problems
         yield from ((described, [] if has_ranks else traced) for described, traced in front_ends)
 
-    def _read_file(self, identity: TraceIdentity, run: Run | None) -> tuple[TraceFile, list[Traced], bool]:
+    def _read_file(
+        self, identity: TraceIdentity, run: Run | None
+    ) -> tuple[TraceFile, list[TraceActivity], bool]:
         trace = read_trace(file := identity.path)
         identity, processes = identity.with_header(trace.header), list(split_by_process(trace))
         capture = next((c for c in run.manifest.captures if c.file == file.name), None) if run else None
         numbers = [step.number for step in capture.steps] if capture else []
-        known = Known(file, identity.capture, numbers, run.layer_heads if run else set(), self.graphs)
+        known = TraceContext(file, identity.capture, numbers, run.layer_heads if run else set(), self.graphs)
         only_builds_graphs = _only_builds_graphs(trace, processes[0])
         is_front_end = run is None and (only_builds_graphs or _is_front_end(trace, identity, processes[0]))
         traced = []
@@ -240,10 +243,11 @@ def _may_have_requests(process: Process) -> bool:
 
 def _worker_of(run: Run | None, trace: Trace, process: ProcessEvents, number: int | None) -> JobRank | None:
     pids = {track.pid for track in trace.tracks.all} if process.pid is None else {process.pid}
-    for rank, log in run.workers if run else ():
-        started = log.last(ProcessStarted)
-        if started and started.pid in pids and number in (None, rank.number):
-            return rank
+    if run:
+        for rank, log in run.workers:
+            started = log.last(ProcessStarted)
+            if started and started.pid in pids and number in (None, rank.number):
+                return rank
     return None
 
 
@@ -262,7 +266,7 @@ def _only_builds_graphs(trace: Trace, process: ProcessEvents) -> bool:
     return sum(len(graph.kernels) for graph in captured_graphs(trace)) > len(process.work)
 
 
-def _doubts(traced: list[Traced]) -> Iterator[str]:
+def _doubts(traced: list[TraceActivity]) -> Iterator[str]:
     if lost := describe_losses([one.losses for one in traced]):
         yield f"{lost}; the GPU was busier than it shows"
     stepped = [one.lacks_kernels for one in traced if one.has_steps]
@@ -271,9 +275,9 @@ def _doubts(traced: list[Traced]) -> Iterator[str]:
         yield f"in {lacking:,} of its {steps} kernels are missing or have bad times, so no verdict uses those"
 
 
-def _describe_file(file: Path, trace: Trace, traced: list[Traced]) -> TraceFile:
+def _describe_file(file: Path, trace: Trace, traced: list[TraceActivity]) -> TraceFile:
     work = trace.events[trace.slices_of(*GPU_WORK)]
-    busy = Cover(work.start_ns, work.end_ns)
+    busy = IntervalSet(work.start_ns, work.end_ns)
     return TraceFile(
         file=str(file),
         kernels=int(trace.slices_of(KERNEL).sum()),
@@ -289,7 +293,7 @@ def _describe_file(file: Path, trace: Trace, traced: list[Traced]) -> TraceFile:
     )
 
 
-def _operator_totals(traced: list[Traced]) -> list[OperatorTotal]:
+def _operator_totals(traced: list[TraceActivity]) -> list[OperatorTotal]:
     ns, kernels = Counter[str](), Counter[str]()
     for process in traced:
         by_operator, every = process.named.launched.by(lambda one: one.operator), np.ones(len(process.steps))

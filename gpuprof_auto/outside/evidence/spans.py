@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.intervals import Cover, Nesting
+from gpuprof_auto.outside.evidence.intervals import IntervalSet, Nesting
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.steps import Breakdown, Steps
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column
@@ -47,7 +47,7 @@ class SpansOfSteps:
         name, start_ns, end_ns, _ = self._all
         steps, own = self._steps, self._nesting.own(measure(start_ns, end_ns))
         gaps = steps.start_ns - steps.gap_ns, steps.start_ns
-        spanned = Cover(start_ns, end_ns)
+        spanned = IntervalSet(start_ns, end_ns)
         bare_start_ns, bare_end_ns = spanned.end_ns[:-1], spanned.start_ns[1:]
         step_after = np.searchsorted(steps.start_ns, bare_end_ns).clip(max=len(steps) - 1)
         is_in_gap = (gaps[0][step_after] <= bare_start_ns) & (bare_end_ns <= gaps[1][step_after])

@@ -47,8 +47,8 @@ class Steps:
     # The timeline.
     done_ns: Column  # when both the host and the GPU had finished it
     time_ns: Column  # from its start on the host, or from when the step before was done if that is later
-    lull_ns: Column  # before that, with no step under way; 0 where the engine was idle
-    tail_ns: Column  # the part of its time for which the GPU already had all of its work
+    idle_before_ns: Column  # before that, with no step under way; 0 where the engine was idle
+    gpu_after_launch_ns: Column  # the part of its time for which the GPU already had all of its work
     may_have_idled: Column  # in its lull, waiting for a request without saying so
 
     @classmethod
@@ -80,8 +80,10 @@ class Steps:
             **{"produced": unknown, "drafted": unknown} | columns,
             done_ns=done_ns,
             time_ns=done_ns - began_ns,
-            lull_ns=(start_ns - free_ns).clip(0, columns["gap_ns"]),
-            tail_ns=np.where(is_on_device, device_end_ns - np.maximum(launched_ns, began_ns), 0).clip(min=0),
+            idle_before_ns=(start_ns - free_ns).clip(0, columns["gap_ns"]),
+            gpu_after_launch_ns=np.where(
+                is_on_device, device_end_ns - np.maximum(launched_ns, began_ns), 0
+            ).clip(min=0),
             may_have_idled=(columns["stage"] == PREFILL) & (not reports_idleness),
         )
 
@@ -106,12 +108,12 @@ class Steps:
     @property
     def cycle_ns(self) -> Column:
         """With the scheduler's work between steps."""
-        return np.asarray(self.time_ns + np.where(self.may_have_idled, 0, self.lull_ns))
+        return np.asarray(self.time_ns + np.where(self.may_have_idled, 0, self.idle_before_ns))
 
     @property
     def is_launch_bound(self) -> Column:
         """The GPU kept up with the host. A host that waited for it before the last launch looks the same."""
-        return np.asarray(self.tail_ns < _LAUNCH_BOUND_TAIL * self.device_ns)
+        return np.asarray(self.gpu_after_launch_ns < _LAUNCH_BOUND_TAIL * self.device_ns)
 
     @property
     def is_filler(self) -> Column:

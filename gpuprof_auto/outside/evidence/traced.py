@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.activity import GpuTime, Traced
+from gpuprof_auto.outside.evidence.activity import GpuTime, TraceActivity
 from gpuprof_auto.outside.evidence.callers import find_operators
+from gpuprof_auto.outside.evidence.gpu_streams import blocking_calls, without_early_starts
 from gpuprof_auto.outside.evidence.idle import end_of_earlier_work_ns, is_frame_of_program, share_out_idle
-from gpuprof_auto.outside.evidence.intervals import Cover, Nesting
+from gpuprof_auto.outside.evidence.intervals import IntervalSet, Nesting
 from gpuprof_auto.outside.evidence.kernels import Kernels
 from gpuprof_auto.outside.evidence.kinds import kind_of_layer, kind_of_work
-from gpuprof_auto.outside.evidence.labels import Labelled, find_steps, is_step_label, stage_of_capture
+from gpuprof_auto.outside.evidence.labels import StepLabels, find_steps, is_step_label, stage_of_capture
 from gpuprof_auto.outside.evidence.losses import find_losses, steps_that_lack_kernels
 from gpuprof_auto.outside.evidence.named_work import Launched, NamedWork, name_work
 from gpuprof_auto.outside.evidence.process_events import ProcessEvents
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.spans import BETWEEN_STEPS, IN_STEP, Intervals, SpansOfSteps
 from gpuprof_auto.outside.evidence.steps import OTHER, PREFILL, UNKNOWN, Breakdown, Steps, gaps_between
-from gpuprof_auto.outside.evidence.streams import blocking_calls, without_early_starts
 from gpuprof_auto.outside.graphs.library import GraphLibrary
 from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.traces.collectives import find_collectives, is_collective
@@ -42,7 +42,7 @@ _SERIAL_NUMBERS = re.compile(r", (seq|op_id|sizes) = .*")  # that torch's emit_n
 _LEAST_IDLE_FOR_FRAMES = 0.02  # there are far more of them than of anything else
 
 
-class Known(NamedTuple):
+class TraceContext(NamedTuple):
     """What is known of a trace from elsewhere."""
 
     file: Path
@@ -52,12 +52,12 @@ class Known(NamedTuple):
     graphs: GraphLibrary
 
 
-def read_traced(trace: Trace, process: ProcessEvents, rank: JobRank, known: Known) -> Traced:
+def read_traced(trace: Trace, process: ProcessEvents, rank: JobRank, known: TraceContext) -> TraceActivity:
     return _Reader(trace, process, known).read(rank)
 
 
 class _Reader:
-    def __init__(self, trace: Trace, process: ProcessEvents, known: Known) -> None:
+    def __init__(self, trace: Trace, process: ProcessEvents, known: TraceContext) -> None:
         self._trace, self._process, self._known, self._names = trace, process, known, trace.names.all
         annotations = self._on_host(ANNOTATION)
         is_layer = self._is_named(annotations, lambda name: name.partition(".")[0] in known.layer_heads)
@@ -78,7 +78,7 @@ class _Reader:
         self._host_collectives = trace.events[is_on_host]
         first_ns, self._last_ns = trace.time_range_ns()
         pieces = trace.events[trace.slices_of(_PIECE)]  # in a merged trace, those of every rank
-        self._piece_start_ns = np.r_[first_ns, Cover(pieces.start_ns, pieces.end_ns - 1).start_ns[1:]]
+        self._piece_start_ns = np.r_[first_ns, IntervalSet(pieces.start_ns, pieces.end_ns - 1).start_ns[1:]]
         self._marked = find_steps(annotations, self._names, stage_of_capture(known.capture))
         self._labelled = self._marked or self._pieces_as_steps()
         self._step_of_work = self._step_at(self._launch_ns)
@@ -87,14 +87,14 @@ class _Reader:
             trace, process, self._losses, self._labelled, self._marked is not None, self._step_of_work
         )
 
-    def read(self, rank: JobRank) -> Traced:
+    def read(self, rank: JobRank) -> TraceActivity:
         has_gpu, zero_ns = len(self._work) > 0, self._trace.base_ns
         busy_ns, exposed_ns, compute_ns, communication_ns = self._gpu_time()
         steps = self._steps(busy_ns, ready_ns := self._ready_ns())
         idle, step_of_idle = self._idle(steps)
         idle_ns = self._by_step(step_of_idle, idle.end_ns - idle.start_ns)
         kernels, work = self._kernels_in_time(), self._kernels() if has_gpu else self._operators()
-        return Traced(
+        return TraceActivity(
             rank=rank,
             steps=steps,
             spans=self._spans(steps, ready_ns),
@@ -119,13 +119,13 @@ class _Reader:
             lacks_kernels=self._lacks_kernels,
         )
 
-    def _pieces_as_steps(self) -> Labelled:
+    def _pieces_as_steps(self) -> StepLabels:
         start_ns, stage = self._piece_start_ns, stage_of_capture(self._known.capture)
         unknown = (np.full(len(start_ns), UNKNOWN),) * 4
         end_ns = np.r_[start_ns[1:], self._last_ns]
         on_host = self._on_host(ANNOTATION, OPERATOR, RUNTIME, DRIVER)
         busiest = np.full(len(start_ns), np.bincount(on_host.track, minlength=1).argmax())
-        return Labelled(start_ns, end_ns, busiest, np.full(len(start_ns), stage), *unknown)
+        return StepLabels(start_ns, end_ns, busiest, np.full(len(start_ns), stage), *unknown)
 
     def _ready_ns(self) -> Column:
         """By step: when the start of the profiler no longer held it up, or 0."""
@@ -182,7 +182,7 @@ class _Reader:
         busy_ns, compute_ns = covered(np.arange(len(self._work))), covered(~self._communicates)
         return busy_ns, (busy_ns - compute_ns).clip(min=0), compute_ns, covered(self._communicates)
 
-    def _idle(self, steps: Steps) -> tuple[Cover, Column]:
+    def _idle(self, steps: Steps) -> tuple[IntervalSet, Column]:
         """What the kernels leave of each step's place on the timeline, and the step of each stretch."""
         work, start_ns, end_ns = self._work, steps.done_ns - steps.cycle_ns, steps.done_ns
         if self._marked is None:  # the program may not have begun, or may be over
@@ -190,13 +190,15 @@ class _Reader:
             end_ns = self._latest_by_step(work.end_ns)
         rows = np.flatnonzero((steps.device_ns >= 0) & (end_ns > start_ns))
         if not len(rows):
-            return Cover(rows, rows), rows
-        first_ns, last_ns, owner = Cover(work.start_ns, work.end_ns).gaps_in(start_ns[rows], end_ns[rows])
+            return IntervalSet(rows, rows), rows
+        first_ns, last_ns, owner = IntervalSet(work.start_ns, work.end_ns).gaps_in(
+            start_ns[rows], end_ns[rows]
+        )
         # Stretches of two steps may touch, and a Cover would join them.
-        idle = Cover(first_ns, last_ns - (np.r_[first_ns[1:], 0] == last_ns))
+        idle = IntervalSet(first_ns, last_ns - (np.r_[first_ns[1:], 0] == last_ns))
         return idle, rows[owner][np.searchsorted(first_ns, idle.start_ns)]
 
-    def _idle_by(self, idle: Cover, step: Column, steps: Steps, code: list[Events]) -> Breakdown[str]:
+    def _idle_by(self, idle: IntervalSet, step: Column, steps: Steps, code: list[Events]) -> Breakdown[str]:
         """Calls that wait for the GPU come first, so that their time is not put down to the host."""
         names = [*(_SERIAL_NUMBERS.sub("", name) if ", " in name else name for name in self._names), IN_STEP]
         in_steps = Events.of(steps.start_ns, duration_ns=steps.wall_ns, kind=0, track=0, name=len(names) - 1)
@@ -224,7 +226,7 @@ class _Reader:
         names = [_SERIAL_NUMBERS.sub("", name) if ", " in name else name for name in self._names]
         spans = SpansOfSteps(names, Roles.of({}), Intervals(*columns), steps, self._labelled.track)
         until_ns = np.r_[ready_ns, 0][self._step_at(self._syncs.start_ns)]
-        aside = Cover(self._syncs.start_ns, np.minimum(self._syncs.end_ns, until_ns))
+        aside = IntervalSet(self._syncs.start_ns, np.minimum(self._syncs.end_ns, until_ns))
         return spans.share_out(lambda start_ns, end_ns: end_ns - start_ns - aside.within(start_ns, end_ns))
 
     def _named_work(self) -> NamedWork:

@@ -15,7 +15,7 @@ from gpuprof_auto.outside.finish.merges import merge_captures
 from gpuprof_auto.outside.finish.nsys_reports import collect_nsys_reports
 from gpuprof_auto.outside.finish.outcomes import capture_outcomes
 from gpuprof_auto.outside.finish.publish import Publisher
-from gpuprof_auto.outside.hangs.record import Hang, kept_hangs
+from gpuprof_auto.outside.hangs.record import Hang, read_hangs
 from gpuprof_auto.outside.runs.damage import find_damage
 from gpuprof_auto.outside.runs.decoding import decode_record
 from gpuprof_auto.outside.runs.heartbeat import Heartbeat
@@ -30,7 +30,7 @@ from gpuprof_auto.outside.runs.manifest import (
 )
 from gpuprof_auto.outside.runs.phases import read_phases
 from gpuprof_auto.outside.runs.preflight import read_preflight
-from gpuprof_auto.outside.runs.processes import Process, read_journals
+from gpuprof_auto.outside.runs.processes import Process, read_processes
 from gpuprof_auto.rundir import records
 from gpuprof_auto.rundir.layout import RunDirectory
 
@@ -44,16 +44,16 @@ def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = 
 
 
 def finish_locked_run(
-    run: RunDirectory, exit_status: int | None = None, ended: bool = True, does_long_work: bool = True
+    run: RunDirectory, exit_status: int | None = None, ended: bool = True, writes_traces: bool = True
 ) -> Manifest:
-    logs = read_journals(run)
+    logs = read_processes(run)
     damage = [records.Warned("damaged-run", problem) for problem in find_damage(run, logs)]
     if damage:
         _keep_manifest(run)
     start = _with_exit_status(run, read_manifest(run), exit_status)
     with _as_warning(run, run.graph_captures, damage):  # first, so that the merges can name their kernels
-        publish_graph_captures(run, logs if does_long_work else [])
-    published = Publisher(run).publish(logs if does_long_work else [], ended)
+        publish_graph_captures(run, logs if writes_traces else [])
+    published = Publisher(run).publish(logs if writes_traces else [], ended)
     deleted = set(map(os.fsdecode, _lines_or_none(run.deleted)))
     workers = sorted(_workers(logs), key=lambda worker: (worker.role or "", worker.rank))
     captures = [
@@ -66,26 +66,26 @@ def finish_locked_run(
         if (ready := log.last(records.WorkerReady))
         for outcome in capture_outcomes(log, published, ended)
     ]
-    if ended and does_long_work and not captures:
+    if ended and writes_traces and not captures:
         captures = _unarmed_windows(start, workers)
-    to_merge = [capture for capture in captures if does_long_work and not capture.is_deleted]
+    to_merge = [capture for capture in captures if writes_traces and not capture.is_deleted]
     merges = merge_captures(run, start.recorded_settings(), logs, to_merge, start.merges, ended)
     merges = [merge for merge in merges if merge.file not in deleted]
     warnings = [warning for log in logs for warning in log.every(records.Warned)] + damage
     warnings += (
         w for w in map(decode_record, _lines_or_none(run.monitor_warnings)) if isinstance(w, records.Warned)
     )
-    if not does_long_work:
+    if not writes_traces:
         left = "after SIGTERM there was no time for the timeline, or for the last captures and their merges"
         warnings.append(records.Warned("unfinished", f"{left}: run {run.command('finish')}"))
     overwritten, timeline_since = start.overwritten, start.timeline_since
-    if ended and does_long_work and (with_steps := [log for log in logs if log.has_step_log()]):
+    if ended and writes_traces and (with_steps := [log for log in logs if log.has_step_log()]):
         from gpuprof_auto.outside.finish.timeline import write_timeline  # loads Arrow
 
         with _as_warning(run, run.timeline, warnings):
             unreadable, overwritten, timeline_since = write_timeline(run, with_steps)
             warnings += unreadable
-    nsys_reports = collect_nsys_reports(run, warnings) if ended and does_long_work else start.nsys_reports
+    nsys_reports = collect_nsys_reports(run, warnings) if ended and writes_traces else start.nsys_reports
     started = (process for log in logs for process in log.every(records.ProcessStarted))
     manifest = msgspec.structs.replace(
         start,
@@ -96,7 +96,7 @@ def finish_locked_run(
             (found.values for log in logs for found in log.every(records.EngineSettings)), {}
         ),
         ranks=workers,
-        hangs=_hangs(run, logs) if ended else kept_hangs(run),
+        hangs=_hangs(run, logs) if ended else read_hangs(run),
         probes=_probes(logs, start.probes.asked),
         captures=sorted(captures, key=lambda capture: (capture.role or "", capture.rank or 0)),
         merges=merges,
@@ -114,12 +114,12 @@ def finish_locked_run(
     return manifest
 
 
-def _hangs(run: RunDirectory, logs: list[Process]) -> list[Hang]:
+def _hangs(run: RunDirectory, processes: list[Process]) -> list[Hang]:
     """A run without a launcher may have ended in a hang that nobody saw."""
-    if not run.hangs.exists() and not any(Heartbeat.of(log.folder).may_be_stuck for log in logs):
+    if not run.hangs.exists() and not any(Heartbeat.of(process.folder).may_be_stuck for process in processes):
         return []
     from gpuprof_auto.outside.evidence.sources import Sources  # loads Arrow
-    from gpuprof_auto.outside.hangs.history import hangs_of
+    from gpuprof_auto.outside.hangs.find import hangs_of
 
     return hangs_of(Sources([run.path]))
 
@@ -154,22 +154,22 @@ def _as_warning(run: RunDirectory, path: Path, warnings: list[records.Warned]) -
     try:
         yield
     except OSError as error:
-        remedy = "make room" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "mend that"
+        remedy = "make room" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "fix that"
         message = f"cannot write {path.name} ({error.strerror}): {remedy}, then run {run.command('finish')}"
         warnings.append(records.Warned("cannot-write", message))
 
 
-def _workers(logs: list[Process]) -> Iterator[RankTotals]:
-    for log in logs:
-        ready, process = log.last(records.WorkerReady), log.last(records.ProcessStarted)
-        if ready and process:
-            totals = log.totals()
+def _workers(processes: list[Process]) -> Iterator[RankTotals]:
+    for process in processes:
+        ready, started = process.last(records.WorkerReady), process.last(records.ProcessStarted)
+        if ready and started:
+            totals = process.totals()
             yield RankTotals(
                 rank=ready.rank.number,
                 label=ready.rank.label,
                 world_size=ready.rank.world_size,
-                host=process.host,
-                pid=process.pid,
+                host=started.host,
+                pid=started.pid,
                 step_source=ready.step_source,
                 stages_inferred=ready.stages_inferred,
                 steps={stage: total.steps for stage, total in totals.items()},
@@ -179,23 +179,23 @@ def _workers(logs: list[Process]) -> Iterator[RankTotals]:
             )
 
 
-def _versions(logs: list[Process]) -> dict[str, str]:
+def _versions(processes: list[Process]) -> dict[str, str]:
     """Those of a worker, if there was one."""
-    for log in logs:
-        ready, process = log.last(records.WorkerReady), log.last(records.ProcessStarted)
-        if ready and process:
-            return {"python": process.python} | ({"torch": ready.torch} if ready.torch else {})
+    for process in processes:
+        ready, started = process.last(records.WorkerReady), process.last(records.ProcessStarted)
+        if ready and started:
+            return {"python": started.python} | ({"torch": ready.torch} if ready.torch else {})
     return {}
 
 
-def _probes(logs: list[Process], asked: dict[str, list[str]]) -> Probes:
+def _probes(processes: list[Process], asked: dict[str, list[str]]) -> Probes:
     """A probe that attached in any process is not missing."""
     attached: dict[tuple[str | None, str], dict[str, None]] = {}
     missing: dict[tuple[str | None, str], str] = {}
-    for log in logs:
-        for found in log.every(records.ProbeAttached):
+    for process in processes:
+        for found in process.every(records.ProbeAttached):
             attached.setdefault((found.engine, found.name), {})[found.at] = None
-        missing |= {(lost.engine, lost.name): lost.reason for lost in log.every(records.ProbeMissing)}
+        missing |= {(lost.engine, lost.name): lost.reason for lost in process.every(records.ProbeMissing)}
     heard_of = {name for _, name in [*attached, *missing]}
     for name, locations in asked.items():
         if name not in heard_of:

@@ -10,12 +10,12 @@ from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.records import GraphsRecorded
 
 
-def publish_graph_captures(run: RunDirectory, logs: list[Process]) -> None:
-    for log in logs:
-        for record in log.every(GraphsRecorded):
-            if (source := log.folder.graph_capture(record.number).trace).is_file():
+def publish_graph_captures(run: RunDirectory, processes: list[Process]) -> None:
+    for process in processes:
+        for record in process.every(GraphsRecorded):
+            if (source := process.folder.graph_capture(record.number).trace).is_file():
                 run.graph_captures.mkdir(mode=0o700, exist_ok=True)
-                name = f"graphs-{log.folder.pid}-{record.number:04}-rank{record.rank}.json.gz"
+                name = f"graphs-{process.folder.pid}-{record.number:04}-rank{record.rank}.json.gz"
                 with appear_by_rename(run.graph_captures / name) as temporary, source.open("rb") as plain:
                     with igzip.open(temporary, "wb", 1) as packed:  # type: ignore[no-untyped-call]
                         shutil.copyfileobj(plain, packed)

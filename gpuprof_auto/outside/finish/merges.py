@@ -15,17 +15,17 @@ from gpuprof_auto.settings.options import Settings
 def merge_captures(
     run: RunDirectory,
     settings: Settings,
-    logs: list[Process],
+    processes: list[Process],
     captures: list[CaptureOutcome],
     earlier: list[MergeOutcome],
     ended: bool,
 ) -> list[MergeOutcome]:
     """Each role has its own, since each numbers its ranks from 0."""
-    workers = [(log, worker.rank) for log in logs if (worker := log.last(WorkerReady))]
+    workers = [(process, worker.rank) for process in processes if (worker := process.last(WorkerReady))]
     outcomes = [outcome for outcome in earlier if outcome.file]
     done = {tuple(outcome.sources) for outcome in outcomes}
     for role in dict.fromkeys(rank.role for _, rank in workers):
-        its_workers = [(log, rank) for log, rank in workers if rank.role == role]
+        its_workers = [(process, rank) for process, rank in workers if rank.role == role]
         its_captures = [capture for capture in captures if (capture.role or None) == role]
         for name, files, missing in _due_merges(settings, its_workers, its_captures, ended):
             if tuple(sources := [files[rank] for rank in sorted(files)]) not in done:
@@ -43,11 +43,12 @@ def _due_merges(
     awaited: defaultdict[str | None, set[int]] = defaultdict(set)
     awaited[None] = expected[None] - {rank.number for _, rank in workers}
     unmerged = set()
-    for log, rank in workers:
-        for window in log.windows():
+    for process, rank in workers:
+        for window in process.windows():
             expected[window.order_id].add(rank.number)
             unmerged |= set() if window.merge else {window.order_id}
-            awaited[window.order_id] |= {rank.number} if window.is_open and log.folder.is_alive() else set()
+            if window.is_open and process.folder.is_alive():
+                awaited[window.order_id].add(rank.number)
 
     for (name, order_id), files in _files_by_merge(captures).items():
         missing = expected[order_id] - files.keys()

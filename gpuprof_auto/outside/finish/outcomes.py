@@ -7,44 +7,50 @@ from msgspec.structs import replace
 
 from gpuprof_auto.outside.finish.publish import Published
 from gpuprof_auto.outside.runs.manifest import CaptureOutcome
-from gpuprof_auto.outside.runs.processes import CaptureLog, Process, WindowLog
+from gpuprof_auto.outside.runs.processes import ArmedWindow, Process, RecordedCapture
 from gpuprof_auto.outside.words import counted, moment
 from gpuprof_auto.rundir.records import Warned, WorkerReady
 from gpuprof_auto.rundir.tally import StageTotals
 from gpuprof_auto.settings.windows import Window
 
 
-def capture_outcomes(log: Process, published: list[Published], ended: bool) -> Iterator[CaptureOutcome]:
+def capture_outcomes(process: Process, published: list[Published], ended: bool) -> Iterator[CaptureOutcome]:
     """While the run goes on, only the captures that have ended."""
-    worker = log.last(WorkerReady)
+    worker = process.last(WorkerReady)
     if worker is None:
         return
-    own = [entry for entry in published if entry.process == log.folder.path.name]
-    ended = ended or not log.folder.is_alive()
-    for armed in log.windows():
+    own = [entry for entry in published if entry.process == process.folder.path.name]
+    ended = ended or not process.folder.is_alive()
+    for armed in process.windows():
         blank = CaptureOutcome(
             str(armed.window), "failed", worker.rank.number, stage=armed.window.stage, request=armed.order_id
         )
         for capture in armed.captures:
             if capture.ended or ended:
-                yield from _outcomes_of(log, armed, capture, own, blank)
+                yield from _outcomes_of(process, armed, capture, own, blank)
         if (ended or armed.closed_because) and (left := armed.window.repeat - len(armed.captures)):
-            reason = _why_no_more(log, armed)
+            reason = _why_no_more(process, armed)
             if armed.captures:
                 reason = f"{left} of its {armed.window.repeat} repeats were left when {reason}"
             yield replace(blank, status="never_fired", reason=reason)
 
 
 def _outcomes_of(
-    log: Process, armed: WindowLog, capture: CaptureLog, published: list[Published], blank: CaptureOutcome
+    process: Process,
+    armed: ArmedWindow,
+    capture: RecordedCapture,
+    published: list[Published],
+    blank: CaptureOutcome,
 ) -> Iterator[CaptureOutcome]:
     window = armed.window
     if capture.ended:
         shortfall = capture.ended.shortfall
-    elif log.folder.recording_marker.exists() and sum(len(p.steps) for p in capture.pieces) < window.steps:
+    elif (
+        process.folder.recording_marker.exists() and sum(len(p.steps) for p in capture.pieces) < window.steps
+    ):
         shortfall = "the process ended abruptly, or is still running, with steps recorded but not yet written"
     else:
-        shortfall = _why_no_more(log, armed)
+        shortfall = _why_no_more(process, armed)
     if not capture.pieces:
         yield replace(blank, reason=shortfall, id=capture.started.capture_id)
     for entry in published:
@@ -68,17 +74,17 @@ def _outcomes_of(
             )
 
 
-def _why_no_more(log: Process, armed: WindowLog) -> str:
+def _why_no_more(process: Process, armed: ArmedWindow) -> str:
     window = armed.window
     if armed.closed_because:
         return armed.closed_because
-    if unmet := unmet_condition(window, log.totals()):
+    if unmet := unmet_condition(window, process.totals()):
         return unmet
-    if any(warning.name == "other-profiler" for warning in log.every(Warned)):
+    if any(warning.name == "other-profiler" for warning in process.every(Warned)):
         return "another torch profiler was running"
     if window.slower and all(capture.ended for capture in armed.captures):
         return f"no {'further ' if armed.captures else ''}step took {window.slower} times its expected time"
-    return _ran_out(window, log.totals())
+    return _ran_out(window, process.totals())
 
 
 def unmet_condition(window: Window, totals: Mapping[str, StageTotals]) -> str | None:

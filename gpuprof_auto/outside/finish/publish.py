@@ -14,7 +14,7 @@ from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.files import lines_of, make_private, open_private
 from gpuprof_auto.outside.finish.ascend import ascend_trace
 from gpuprof_auto.outside.runs.decoding import UNDECODABLE
-from gpuprof_auto.outside.runs.processes import CaptureLog, Process
+from gpuprof_auto.outside.runs.processes import Process, RecordedCapture
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.names import snapshot_name, trace_name
 from gpuprof_auto.rundir.records import PieceWritten, ProcessStarted, WorkerReady
@@ -39,23 +39,23 @@ class Publisher:
     def __init__(self, run: RunDirectory) -> None:
         self._run = run
 
-    def publish(self, logs: list[Process], run_has_ended: bool) -> list[Published]:
+    def publish(self, processes: list[Process], run_has_ended: bool) -> list[Published]:
         """Publish the pieces that are not yet in a file. Returns all that has been published in this run."""
         published = self._read_published()
         taken = {(entry.process, piece) for entry in published for piece in entry.pieces}
-        for log in logs:
-            is_gone = not log.folder.is_alive()
-            for window, capture in ((w.window, capture) for w in log.windows() for capture in w.captures):
-                pieces = [p for p in capture.pieces if (log.folder.path.name, p.number) not in taken]
+        for process in processes:
+            is_gone = not process.folder.is_alive()
+            for window, capture in ((w.window, capture) for w in process.windows() for capture in w.captures):
+                pieces = [p for p in capture.pieces if (process.folder.path.name, p.number) not in taken]
                 # RPD's database is live until the run ends, and may lack rows.
                 if pieces and (
                     run_has_ended or ((capture.ended or is_gone) and "RPD" not in pieces[0].activities)
                 ):
-                    published.append(self._publish(log, window, capture, pieces))
+                    published.append(self._publish(process, window, capture, pieces))
         return published
 
     def _publish(
-        self, log: Process, window: Window, capture: CaptureLog, pieces: list[PieceWritten]
+        self, log: Process, window: Window, capture: RecordedCapture, pieces: list[PieceWritten]
     ) -> Published:
         worker, process, started = log.last(WorkerReady), log.last(ProcessStarted), capture.started
         entry = Published(log.folder.path.name, [piece.number for piece in pieces], started.capture_id)
@@ -92,14 +92,19 @@ class Publisher:
         return entry
 
     def _write_framework_trace(
-        self, entry: Published, log: Process, pieces: list[PieceWritten], name: str, header: dict[str, Any]
+        self,
+        entry: Published,
+        process: Process,
+        pieces: list[PieceWritten],
+        name: str,
+        header: dict[str, Any],
     ) -> None:
         paths: list[Path] = []
         for piece in pieces:
             if "NPU" in piece.activities:
-                paths.append(ascend_trace(log.folder.piece(piece.number).ascend_folder))
+                paths.append(ascend_trace(process.folder.piece(piece.number).ascend_folder))
             elif {"CPU", "GPU"}.intersection(piece.activities):
-                paths.append(log.folder.piece(piece.number).trace)
+                paths.append(process.folder.piece(piece.number).trace)
         if paths:
             from gpuprof_auto.outside.finish.pieces import join_pieces
 
@@ -109,7 +114,8 @@ class Publisher:
                 entry.problem = entry.problem or _problem(
                     contents, pieces, "GPU" in activities, "CPU" in activities
                 )
-                entry.repairs += _lost_kernels(self._run.path / name) if contents.kernels else []
+                if contents.kernels:
+                    entry.repairs += _lost_kernels(self._run.path / name)
 
     def _write_rpd_trace(
         self, entry: Published, pid: int, pieces: list[PieceWritten], name: str, header: dict[str, Any]
@@ -130,10 +136,12 @@ class Publisher:
         entry.problem = _problem(contents, pieces, has_gpu=True, has_spans=False)
         entry.repairs = contents.repairs + (_lost_kernels(self._run.path / name) if contents.kernels else [])
 
-    def _move_snapshots(self, entry: Published, log: Process, pieces: list[PieceWritten], name: str) -> None:
+    def _move_snapshots(
+        self, entry: Published, process: Process, pieces: list[PieceWritten], name: str
+    ) -> None:
         """They are pickles, and are never opened here."""
         for number, piece in enumerate((piece for piece in pieces if "MEM" in piece.activities), 1):
-            snapshot = log.folder.piece(piece.number).snapshot
+            snapshot = process.folder.piece(piece.number).snapshot
             make_private(snapshot)
             snapshot.rename(self._run.path / snapshot_name(name, number))
             entry.other_files.append(snapshot_name(name, number))

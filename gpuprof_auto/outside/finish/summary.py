@@ -36,7 +36,9 @@ def summarize(run: RunDirectory, manifest: Manifest) -> list[str]:
         *_nsys(run, manifest),
     ]
     if manifest.why_not_native:
-        lines.append(f"the pure-Python core ran, which costs more and guards less: {manifest.why_not_native}")
+        lines.append(
+            f"the pure-Python core ran, which is slower, and crashes if a step log is cut short: {manifest.why_not_native}"
+        )
     repeated = ("probe-missing", "capture-failed")
     lines += _latest(
         f"warning: {warning.message} [{warning.name}]"
@@ -161,7 +163,7 @@ def _captures(manifest: Manifest) -> Iterator[str]:
     yield from _latest(note for merged in manifest.merges if not merged.file for note in merged.notes)
     troubles: dict[tuple[str, str | None], list[int | None]] = {}
     for capture in manifest.captures:
-        verbs = {"short": "fell short", "failed": "failed", "never_fired": "never fired"}
+        verbs = {"short": "got too few steps", "failed": "failed", "never_fired": "never started"}
         if capture.status in verbs:
             troubles.setdefault((f"{capture.window} {verbs[capture.status]}", capture.reason), []).append(
                 capture.rank

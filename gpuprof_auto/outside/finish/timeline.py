@@ -22,28 +22,30 @@ _MOST_TRIMMED_BYTES = 128 << 20
 
 
 def write_timeline(
-    run: RunDirectory, logs: list[Process]
+    run: RunDirectory, processes: list[Process]
 ) -> tuple[list[Warned], list[Overwritten], str | None]:
     """Also trims the small logs of the processes that have ended.
 
     Returns what is unreadable, what is lost, and when the timeline begins if it holds only the end.
     """
-    tracks, problems, overwritten, period = Tracks(), [], [], _latest_part(logs)
+    tracks, problems, overwritten, period = Tracks(), [], [], _latest_part(processes)
     # One reading of a host's wall clock places all its processes, even if that clock has jumped since.
     zero_ns_of_host: dict[str, int] = {}
     with open_writer(run.timeline, tracks) as writer:
         combiner = Combiner(writer, tracks)
-        for pid, log in enumerate(sorted(logs, key=_order), FIRST_ADDED_PID):
-            has_ended = not log.folder.is_alive()  # asked first, so that nothing is written after the reading
+        for pid, process in enumerate(sorted(processes, key=_order), FIRST_ADDED_PID):
+            has_ended = (
+                not process.folder.is_alive()
+            )  # asked first, so that nothing is written after the reading
             try:
-                step_log = oldest = read_step_log(log.folder.step_log, period, margin_pages=0)
+                step_log = oldest = read_step_log(process.folder.step_log, period, margin_pages=0)
                 if step_log.skipped:
-                    oldest = read_step_log(log.folder.step_log, Period(0, 0))
+                    oldest = read_step_log(process.folder.step_log, Period(0, 0))
             except InputError as error:
                 problems.append(Warned("no-step-log", str(error)))
                 continue
             if oldest.overwritten:
-                worker, numbers = log.last(WorkerReady), oldest.steps["number"]
+                worker, numbers = process.last(WorkerReady), oldest.steps["number"]
                 first_step = int(numbers.min()) if len(numbers) else None
                 overwritten.append(
                     Overwritten(worker.rank.number if worker else None, oldest.overwritten, first_step)
@@ -52,38 +54,39 @@ def write_timeline(
             if (
                 has_ended
                 and not step_log.header.is_trimmed
-                and (period == WHOLE_RUN or used_bytes < _MOST_TRIMMED_BYTES / len(logs))
+                and (period == WHOLE_RUN or used_bytes < _MOST_TRIMMED_BYTES / len(processes))
             ):
                 trim(
-                    log.folder.step_log, read_step_log(log.folder.step_log) if step_log.skipped else step_log
+                    process.folder.step_log,
+                    read_step_log(process.folder.step_log) if step_log.skipped else step_log,
                 )
             if not len((trace := add_requests(as_trace(step_log, pid), step_log, pid)).events):
                 continue
-            zero_ns = zero_ns_of_host.setdefault(log.folder.host, step_log.header.unix_minus_monotonic_ns)
+            zero_ns = zero_ns_of_host.setdefault(process.folder.host, step_log.header.unix_minus_monotonic_ns)
             first_ns = zero_ns + trace.time_range_ns()[0]
             base_ns = writer.header.setdefault(
                 "baseTimeNanoseconds", (first_ns - _MARGIN_NS) // 10**9 * 10**9
             )
-            tracks.processes[pid] = Caption(_title(log), pid - FIRST_ADDED_PID)
+            tracks.processes[pid] = Caption(_title(process), pid - FIRST_ADDED_PID)
             combiner.add(trace, max(zero_ns - base_ns, zero_ns - first_ns), lambda same: same)
     return problems, overwritten, None if period == WHOLE_RUN else as_time(period.since_ns)
 
 
-def _latest_part(logs: list[Process]) -> Period:
-    workers = max(sum(log.last(WorkerReady) is not None for log in logs), 1)
+def _latest_part(processes: list[Process]) -> Period:
+    workers = max(sum(process.last(WorkerReady) is not None for process in processes), 1)
     counts, since_ns = {kind: most // workers for kind, most in _MOST_RECORDS.items()}, 0
-    for log in logs:
+    for process in processes:
         with suppress(InputError):  # reading it tells
-            since_ns = max(since_ns, start_of_latest(log.folder.step_log, counts, LAST_UNIX_NS))
+            since_ns = max(since_ns, start_of_latest(process.folder.step_log, counts, LAST_UNIX_NS))
     return Period(since_ns)
 
 
-def _order(log: Process) -> tuple[bool, int]:
-    worker = log.last(WorkerReady)
+def _order(process: Process) -> tuple[bool, int]:
+    worker = process.last(WorkerReady)
     return worker is None, worker.rank.number if worker else 0
 
 
-def _title(log: Process) -> str:
-    worker, process = log.last(WorkerReady), log.last(ProcessStarted)
-    where = f"process {process.pid} on {process.host}" if process else log.folder.path.name
+def _title(process: Process) -> str:
+    worker, started = process.last(WorkerReady), process.last(ProcessStarted)
+    where = f"process {started.pid} on {started.host}" if started else process.folder.path.name
     return f"[{worker.rank.label}] {where}" if worker else where

@@ -11,7 +11,7 @@ import numpy as np
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.evidence.callers import Caller
 from gpuprof_auto.outside.evidence.kinds import kind_of_work
-from gpuprof_auto.outside.evidence.labels import Labelled
+from gpuprof_auto.outside.evidence.labels import StepLabels
 from gpuprof_auto.outside.evidence.process_events import ProcessEvents
 from gpuprof_auto.outside.graphs.captured import CapturedGraph, captured_graphs
 from gpuprof_auto.outside.graphs.pairing import Paired, Replay, agreed_on, pair
@@ -57,7 +57,7 @@ class GraphLibrary:
         return bool(self.given) or any(_capture_folders(file))
 
     def name_replays(
-        self, trace: Trace, process: ProcessEvents, steps: Labelled | None, file: Path
+        self, trace: Trace, process: ProcessEvents, steps: StepLabels | None, file: Path
     ) -> GraphNames:
         codes, callers = np.full(len(process.work), NOT_FOUND), Codes[Caller]()
         if not self.may_name(file):
@@ -91,7 +91,9 @@ class GraphLibrary:
             has_branches = all(
                 replay.has_branches for replay in self._pairings if len(replay.kernels) in built
             )
-            reason = "its kernels are others" + (", or ran on several streams" if has_branches else "")
+            reason = "its kernels differ from the replayed ones" + (
+                ", or ran on several streams" if has_branches else ""
+            )
         raise InputError(
             f"{subject} does not match: {reason}. Give that of the same model, flags and batch size"
         )
@@ -152,7 +154,7 @@ def _capture_folders(file: Path) -> Iterator[Path]:
     return filter(Path.is_dir, places)
 
 
-def _replays(trace: Trace, process: ProcessEvents, steps: Labelled | None) -> Iterator[tuple[_Use, Column]]:
+def _replays(trace: Trace, process: ProcessEvents, steps: StepLabels | None) -> Iterator[tuple[_Use, Column]]:
     """With the rows of each one's kernels in the process's work."""
     work, names = trace.events[process.work], trace.names.all
     is_replayed = (process.call != NOT_FOUND) & trace.named(replays_graph)[process.call]

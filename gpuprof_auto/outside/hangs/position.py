@@ -23,7 +23,7 @@ from gpuprof_auto.rundir.records import PhaseBegan, PhaseEnded
 from gpuprof_auto.rundir.tally import Standstill
 from gpuprof_auto.settings.windows import STAGES
 
-MOVING, STANDING = "moving", "standing"  # or a reason for a hang
+PROGRESSING, AT_STANDSTILL = "moving", "standing"  # or a reason for a hang
 
 _STILL_S = 5  # ranks come to a halt one after another
 _SLOWER = 4  # times what a step should take
@@ -52,25 +52,25 @@ class Position:
     place: str = "before its first step"
     has_work: bool = False
     is_stepping: bool = False
-    excuse: str | None = None  # long work that is no hang
-    patience_s: float = _FIRST_STEP_S
+    long_work: str | None = None  # long work that is no hang
+    timeout_s: float = _FIRST_STEP_S
 
     @property
     def collective(self) -> str | None:
-        return self.standstill.collective if self.standstill and self.state == STANDING else None
+        return self.standstill.collective if self.standstill and self.state == AT_STANDSTILL else None
 
     @property
     def waits_for_gpu(self) -> bool:
         return bool(
             self.standstill
-            and self.state == STANDING
+            and self.state == AT_STANDSTILL
             and self.standstill.waits_for_gpu
             and not self.collective
         )
 
     @property
     def stack(self) -> str | None:
-        return self.standstill.stack if self.standstill and self.state == STANDING else None
+        return self.standstill.stack if self.standstill and self.state == AT_STANDSTILL else None
 
 
 def position_of(rank: Rank, process: Process, log: StepLog | None, now_ns: int, is_live: bool) -> Position:
@@ -89,7 +89,7 @@ def position_of(rank: Rank, process: Process, log: StepLog | None, now_ns: int, 
     state, since_ns = _state(process, heartbeat, now_ns, is_live), heartbeat.since_ns
     seconds = (
         heartbeat.standstill.seconds
-        if heartbeat.standstill and state == STANDING
+        if heartbeat.standstill and state == AT_STANDSTILL
         else (now_ns - since_ns) / 1e9
     )
     if state in (STOPPED, GIL):  # it may have had nothing to do before
@@ -102,7 +102,7 @@ def position_of(rank: Rank, process: Process, log: StepLog | None, now_ns: int, 
             has_work=bool(heartbeat.standstill and heartbeat.standstill.has_work),
         )
     if not len(steps):
-        return Position(*known, excuse="starting up")
+        return Position(*known, long_work="starting up")
     latest, roles = log.steps[-1], Roles.of(log.roles)
     is_open = not latest["end_ns"]
     busy, idle = (
@@ -118,9 +118,9 @@ def position_of(rank: Rank, process: Process, log: StepLog | None, now_ns: int, 
         progress=(int(latest["number"]), not is_open),
         place=" > ".join([step if is_open else f"the gap after {step}", *busy, *idle, *pauses]),
         has_work=is_open or _has_work({roles.get(name) for name in busy}, heartbeat.standstill, state),
-        is_stepping=state == MOVING and (is_open or heartbeat.unix_ns - last_step_ns < _STILL_S * 1e9),
-        excuse=_excuse(process, log, [*busy, *idle], pauses, heartbeat.standstill),
-        patience_s=max(_patience_s(log), _LONGEST_S if may_be_long else 0),
+        is_stepping=state == PROGRESSING and (is_open or heartbeat.unix_ns - last_step_ns < _STILL_S * 1e9),
+        long_work=_long_work(process, log, [*busy, *idle], pauses, heartbeat.standstill),
+        timeout_s=max(_patience_s(log), _LONGEST_S if may_be_long else 0),
     )
 
 
@@ -132,7 +132,7 @@ def _state(process: Process, heartbeat: Heartbeat, now_ns: int, is_live: bool) -
         return STOPPED if is_stopped(pid) else GIL
     if heartbeat.is_silent(now_ns, SILENT_ON_ANOTHER_HOST_S if is_live else SHORTEST_HANG_S):
         return NOT_RESPONDING
-    return STANDING if heartbeat.standstill and heartbeat.standstill.seconds >= _STILL_S else MOVING
+    return AT_STANDSTILL if heartbeat.standstill and heartbeat.standstill.seconds >= _STILL_S else PROGRESSING
 
 
 def _open_names(log: StepLog, records: Column) -> list[str]:
@@ -144,13 +144,13 @@ def _has_work(roles: set[str | None], standstill: Standstill | None, state: str)
     if roles & {"forward", "sample", "results"}:
         return True
     if standstill is None:
-        return "schedule" in roles and state != MOVING
+        return "schedule" in roles and state != PROGRESSING
     return standstill.has_work and bool(
         "schedule" in roles or standstill.collective or standstill.waits_for_gpu
     )
 
 
-def _excuse(
+def _long_work(
     process: Process, log: StepLog, spans: list[str], pauses: list[str], standstill: Standstill | None
 ) -> str | None:
     ended = {phase.number for phase in process.every(PhaseEnded)}

@@ -56,12 +56,12 @@ class Hang(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, ended=ended, since_s=since_s, ended_the_run=ended_the_run)
 
 
-def keep(run: RunDirectory, hang: Hang) -> None:
+def save_hang(run: RunDirectory, hang: Hang) -> None:
     with suppress(OSError), open_private(run.hangs) as file:
         file.write(b"\n" + msgspec.json.encode(hang) + b"\n")
 
 
-def kept_hangs(run: RunDirectory) -> list[Hang]:
+def read_hangs(run: RunDirectory) -> list[Hang]:
     """A hang is written when it is found, and again when it is over."""
     found = {}
     with suppress(InputError):

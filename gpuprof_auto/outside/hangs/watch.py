@@ -6,10 +6,10 @@ from collections.abc import Callable
 import msgspec
 
 from gpuprof_auto.outside.forks import ask_a_fork
-from gpuprof_auto.outside.hangs.record import Hang, keep
+from gpuprof_auto.outside.hangs.record import Hang, save_hang
 from gpuprof_auto.outside.runs.heartbeat import Heartbeat
 from gpuprof_auto.rundir.layout import ProcessFolder, RunDirectory
-from gpuprof_auto.rundir.tally import read_tally
+from gpuprof_auto.rundir.tally import read_tally, step_count
 
 _LONGEST_ROUND_S = 3
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 2, 30  # between two verdicts on the same heartbeats
@@ -37,11 +37,11 @@ class HangWatch:
     def _look(self) -> None:
         now_ns, suspects = time.time_ns(), {}
         for folder in set(self._run.process_folders()) - self._ended:
-            heartbeats = Heartbeat.of(folder)
-            if folder.local_pid and heartbeats.unix_ns and not folder.is_alive():
+            heartbeat = Heartbeat.of(folder)
+            if folder.local_pid and heartbeat.unix_ns and not folder.is_alive():
                 self._ended.add(folder)
-            elif heartbeats.may_be_stuck or (folder.local_pid and heartbeats.is_silent(now_ns)):
-                suspects[folder] = heartbeats.since_ns
+            elif heartbeat.may_be_stuck or (folder.local_pid and heartbeat.is_silent(now_ns)):
+                suspects[folder] = heartbeat.since_ns
         has_changed = suspects.keys() != self._suspects.keys() or any(
             abs(since_ns - self._suspects[folder]) > 10**9 for folder, since_ns in suspects.items()
         )
@@ -55,7 +55,7 @@ class HangWatch:
             self._close(group)
         for hang in (hang for hang in hangs if hang.group not in self._open):
             self._open[hang.group] = hang, {folder: _steps_of(folder) for folder in suspects}
-            keep(self._run, hang)
+            save_hang(self._run, hang)
             self._announce("\n".join(hang.lines()))
         self._next_verdict_s, self._wait_s = (
             time.monotonic() + self._wait_s,
@@ -64,7 +64,7 @@ class HangWatch:
 
     def _judge(self) -> object:
         from gpuprof_auto.outside.evidence.sources import Sources  # loads Arrow
-        from gpuprof_auto.outside.hangs.history import judged_hangs
+        from gpuprof_auto.outside.hangs.find import judged_hangs
 
         hangs = judged_hangs(Sources([self._run.path]), known=self._open.keys())
         return msgspec.to_builtins([hang for hang in hangs if hang.ended is None])
@@ -74,8 +74,8 @@ class HangWatch:
             hang, steps = found
             has_gone_on = any(_steps_of(folder) > count for folder, count in steps.items())
             has_ended = has_ended or not all(folder.is_alive() for folder in steps if folder.local_pid)
-            keep(self._run, hang.until(time.time_ns(), ended_the_run=has_ended and not has_gone_on))
+            save_hang(self._run, hang.until(time.time_ns(), ended_the_run=has_ended and not has_gone_on))
 
 
 def _steps_of(folder: ProcessFolder) -> int:
-    return sum(totals.steps for totals in read_tally(folder.tally).values())
+    return step_count(read_tally(folder.tally))

@@ -1,9 +1,9 @@
 """A verdict as a sentence, with a next step."""
 
+from gpuprof_auto.outside.groups import group_by
 from gpuprof_auto.outside.hangs import record as reasons
 from gpuprof_auto.outside.hangs.position import Position
-from gpuprof_auto.outside.hangs.verdict import Verdict
-from gpuprof_auto.outside.ranks.peers import partition
+from gpuprof_auto.outside.hangs.verdict import HangVerdict
 from gpuprof_auto.outside.words import name_ranks
 
 _MOST_PLACES = 4
@@ -45,7 +45,7 @@ def where_of(position: Position, stack: str | None) -> str:
     return position.place + (f", at {frame}" if frame else "")
 
 
-def tell(verdict: Verdict, where: str, unseen: list[int]) -> tuple[str, str]:
+def describe_hang(verdict: HangVerdict, where: str, unseen: list[int]) -> tuple[str, str]:
     reason, awaited, waiting = verdict
     first = (awaited or waiting)[0]
     next_step = next_step_of(reason, first.pid, first.host)
@@ -58,14 +58,14 @@ def tell(verdict: Verdict, where: str, unseen: list[int]) -> tuple[str, str]:
         )
     if reason == reasons.GPU and not awaited:
         sentence = (
-            f"{those} are stuck alike: their GPUs do not advance, and the hosts cannot see which holds up"
+            f"{those} are all stuck: their GPUs do not advance, and the hosts cannot see which holds up"
             f" the others. The first is in {where}."
         )
         return sentence, f"Look for Xid errors in dmesg on each host. {_FLIGHT_RECORDER}"
     if not awaited:
-        places = partition(waiting, lambda one: where_of(one, one.stack))
+        places = group_by(waiting, lambda one: where_of(one, one.stack))
         if len(places) == 1:
-            return f"{those} are all stuck alike, in {where}.", next_step
+            return f"{those} are all stuck at the same place, in {where}.", next_step
         each = (
             f"{name_ranks([one.rank.number for one in own])} in {where_of(own[0], own[0].stack)}"
             for own in places[:_MOST_PLACES]

@@ -104,7 +104,8 @@ class Gpus:
             if len(near := near[_is_throttled(near)]):
                 lowest = Sample(*near[near["clock_mhz"].argmin()].tolist())
                 share = lowest.clock_mhz / np.median(samples["clock_mhz"][_is_busy(samples)])
-                dips += [(share, f"{name} ran at {describe_clock(lowest)}")] if share < _SLOWED else []
+                if share < _SLOWED:
+                    dips.append((share, f"{name} ran at {describe_clock(lowest)}"))
         return min(dips)[1] if dips else None
 
 

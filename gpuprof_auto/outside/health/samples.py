@@ -29,7 +29,7 @@ class Sample(NamedTuple):
     uncorrected_errors: int
 
 
-def keep(run: RunDirectory, uuid: str, sample: Sample) -> None:
+def save_sample(run: RunDirectory, uuid: str, sample: Sample) -> None:
     run.history.mkdir(mode=0o700, exist_ok=True)
     older, newer = _files(run, uuid)
     with open_private(newer) as file:

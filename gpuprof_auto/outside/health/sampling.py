@@ -3,14 +3,14 @@
 from collections.abc import Callable
 
 from gpuprof_auto.outside.health.drivers import sampler_of
-from gpuprof_auto.outside.health.samples import Sample, keep
-from gpuprof_auto.outside.runs.processes import read_journals
+from gpuprof_auto.outside.health.samples import Sample, save_sample
+from gpuprof_auto.outside.runs.processes import read_processes
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.records import DeviceFound
 
 
 def local_devices(run: RunDirectory) -> set[DeviceFound]:
-    found = (log.last(DeviceFound) for log in read_journals(run) if log.folder.local_pid)
+    found = (process.last(DeviceFound) for process in read_processes(run) if process.folder.local_pid)
     return set(filter(None, found))
 
 
@@ -33,4 +33,4 @@ class Sampling:
     def sample(self) -> None:
         for device, sample in self._samplers.items():
             if sample:
-                keep(self._run, device.uuid, sample())
+                save_sample(self._run, device.uuid, sample())

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from gpuprof_auto.outside.advice import with_commands
 from gpuprof_auto.outside.evidence.sources import Sources
+from gpuprof_auto.outside.groups import group_by
 from gpuprof_auto.outside.health.answer import Health
 from gpuprof_auto.outside.history.store import Store
 from gpuprof_auto.outside.history.summary import Histogram, StageSums, Summary, quantile_ns
 from gpuprof_auto.outside.period import MINUTE_NS, Period
-from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.report.stalls import Stall
 from gpuprof_auto.outside.requests.answer import Percentiles, Request
-from gpuprof_auto.outside.runs.job_ranks import Leaders
+from gpuprof_auto.outside.runs.job_ranks import FirstRanks
 from gpuprof_auto.outside.words import as_ms, as_time
 
 _MOST_LISTED = 20
@@ -60,9 +60,10 @@ class History:
 
 def read_summaries(sources: Sources, period: Period) -> list[Summary]:
     """In order. Each node of a job has counted the same steps, and the first stands for all."""
-    found, leaders = [], Leaders()
+    found, leaders = [], FirstRanks()
     for run in sorted(
-        (run for run in sources.runs if run.workers), key=lambda run: min(m.order for m, _ in run.workers)
+        (run for run in sources.runs if run.workers),
+        key=lambda run: min(rank.order for rank, _ in run.workers),
     ):
         ranks = sorted((rank for rank, _ in run.workers), key=lambda rank: rank.order)
         leads = sum(map(leaders.includes, ranks)) > 0
@@ -79,7 +80,7 @@ def read_summaries(sources: Sources, period: Period) -> list[Summary]:
             for one in Store(run.directory, sources.problems).summaries(period)
         ]
     found.sort(key=lambda one: one.since_ns)
-    return [sum(alike[1:], alike[0]) for alike in partition(found, lambda one: one.since_ns // MINUTE_NS)]
+    return [sum(alike[1:], alike[0]) for alike in group_by(found, lambda one: one.since_ns // MINUTE_NS)]
 
 
 def describe_history(summaries: Sequence[Summary], sources: Sources) -> History:

@@ -18,7 +18,7 @@ from gpuprof_auto.outside.words import as_time, counted
 from gpuprof_auto.rundir.records import ProcessStarted
 
 
-class Detail(NamedTuple):
+class ReadLimits(NamedTuple):
     """How much is read in full, where there are summaries of the rest."""
 
     most_steps: int  # of all ranks together
@@ -28,9 +28,9 @@ class Detail(NamedTuple):
     needs_summaries: bool = True
 
 
-REPORT = Detail(1_000_000, 40_000, 50 * 10**6)
-QUESTION = Detail(4_000_000, 100_000, 50 * 10**6)  # about requests or ranks
-CLOSING = Detail(120_000, 1000, 4 * 10**6, needs_summaries=False)
+REPORT_LIMITS = ReadLimits(1_000_000, 40_000, 50 * 10**6)
+RANKS_AND_REQUESTS_LIMITS = ReadLimits(4_000_000, 100_000, 50 * 10**6)  # about requests or ranks
+EXIT_LIMITS = ReadLimits(120_000, 1000, 4 * 10**6, needs_summaries=False)
 
 
 @dataclass(frozen=True)
@@ -43,30 +43,32 @@ class AnswerPeriod:
     sentence: str
 
 
-class Coverage(NamedTuple):
+class Selection(NamedTuple):
     sources: Sources  # of the part that is read in full
     period: Period
-    covered: AnswerPeriod | None  # None for bare traces
+    answer_period: AnswerPeriod | None  # None for bare traces
     summaries: list[Summary]
     history: History | None  # None unless it tells of more than the steps do
 
 
-def cover(sources: Sources, asked: Period = WHOLE_RUN, detail: Detail = REPORT) -> Coverage:
+def select_period(
+    sources: Sources, asked: Period = WHOLE_RUN, limits: ReadLimits = REPORT_LIMITS
+) -> Selection:
     if asked != WHOLE_RUN and sources.has_loose_traces:
         raise InputError("--last, --since and --until choose part of a run, and cannot cut a trace file")
     life = sources.life()
     if not life.until_ns:
-        return Coverage(sources, asked, None, [], None)
+        return Selection(sources, asked, None, [], None)
     summaries = read_summaries(sources, asked)
     life = life._replace(since_ns=min([life.since_ns, *(one.since_ns for one in summaries[:1])]))
     period = Period(max(asked.since_ns, life.since_ns), min(asked.until_ns, life.until_ns))
     if period.since_ns > period.until_ns:
         raise InputError(f"that period lies outside the run, which covers {life.describe()}")
-    is_limited = bool(summaries) or not detail.needs_summaries
-    logged_ns, latest_ns = _starts_of_steps(sources, period, detail)
+    is_limited = bool(summaries) or not limits.needs_summaries
+    logged_ns, latest_ns = _starts_of_steps(sources, period, limits)
     steps_ns = max(logged_ns, latest_ns if is_limited else 0, period.since_ns)
     is_cut = is_limited and steps_ns > period.since_ns
-    outside, too_many = _captures_left_out(sources, asked, detail if is_limited else None)
+    outside, too_many = _captures_left_out(sources, asked, limits if is_limited else None)
     part = sources.during(
         asked._replace(since_ns=min(steps_ns, asked.until_ns)) if is_cut else asked, outside | too_many
     )
@@ -76,19 +78,19 @@ def cover(sources: Sources, asked: Period = WHOLE_RUN, detail: Detail = REPORT) 
         sentence += (
             f" It leaves out {counted(len(too_many), 'older trace')}; name them, or their time, to see them."
         )
-    covered = AnswerPeriod(
+    answer_period = AnswerPeriod(
         as_time(period.since_ns),
         as_time(period.until_ns),
         as_time(steps_ns) if steps_ns <= period.until_ns else None,
         sentence,
     )
-    return Coverage(part, asked, covered, summaries, describe_history(told, sources) if told else None)
+    return Selection(part, asked, answer_period, summaries, describe_history(told, sources) if told else None)
 
 
-def _starts_of_steps(sources: Sources, period: Period, detail: Detail) -> tuple[int, int]:
+def _starts_of_steps(sources: Sources, period: Period, limits: ReadLimits) -> tuple[int, int]:
     """Since when no step is overwritten, and since when there are not too many."""
     logged_ns, latest_ns = 0, 0
-    counts = {"steps": max(detail.most_steps // max(len(sources.ranks), 1), detail.least_steps_each)}
+    counts = {"steps": max(limits.most_steps // max(len(sources.ranks), 1), limits.least_steps_each)}
     for _, process in sources.workers:
         with noting_failure(path := process.folder.step_log, sources.problems):
             started = process.last(ProcessStarted)
@@ -98,7 +100,9 @@ def _starts_of_steps(sources: Sources, period: Period, detail: Detail) -> tuple[
     return logged_ns, latest_ns
 
 
-def _captures_left_out(sources: Sources, asked: Period, detail: Detail | None) -> tuple[set[Path], set[Path]]:
+def _captures_left_out(
+    sources: Sources, asked: Period, limits: ReadLimits | None
+) -> tuple[set[Path], set[Path]]:
     """The traces of another time, and the older ones that there is no room for."""
     outside, too_many, size_bytes = set[Path](), set[Path](), 0
     captures = sorted((one for run in sources.runs for one in _captures_of(run)), reverse=True)
@@ -107,10 +111,10 @@ def _captures_left_out(sources: Sources, asked: Period, detail: Detail | None) -
         if not asked.since_ns <= time_ns < asked.until_ns:
             outside.update(files)
         elif (
-            detail
-            and (size_bytes := size_bytes + sum(f.stat().st_size for f in files)) > detail.most_trace_bytes
+            limits
+            and (size_bytes := size_bytes + sum(f.stat().st_size for f in files)) > limits.most_trace_bytes
         ):
-            is_last = detail.keeps_last_captures and time_ns > newest_ns - MINUTE_NS
+            is_last = limits.keeps_last_captures and time_ns > newest_ns - MINUTE_NS
             too_many.update(() if is_last else files)
     return outside, too_many
 

@@ -14,7 +14,7 @@ from gpuprof_auto.outside.history.store import State, Store
 from gpuprof_auto.outside.history.summarize import summarize
 from gpuprof_auto.outside.history.summary import Summary
 from gpuprof_auto.outside.period import MINUTE_NS, Period
-from gpuprof_auto.outside.runs.job_ranks import Leaders
+from gpuprof_auto.outside.runs.job_ranks import FirstRanks
 from gpuprof_auto.outside.runs.step_log import next_time, read_header
 
 _SETTLE_NS = 500_000_000  # for the other ranks to end the same step
@@ -23,12 +23,12 @@ _LONGEST_WAIT_FOR_A_GPU_NS = MINUTE_NS
 _SHORTEST_SKIP_NS = 10 * MINUTE_NS
 
 
-def refresh(sources: Sources, is_kept: bool = True, most_s: float = math.inf) -> State | None:
+def refresh(sources: Sources, saves: bool = True, most_s: float = math.inf) -> State | None:
     """Of one run. None while there is nothing to summarize. Unless it `is_kept`, nothing is written."""
     (run,) = (one.directory for one in sources.runs)
-    if is_kept:
+    if saves:
         run.history.mkdir(mode=0o700, exist_ok=True)
-    with locked(run.history_lock) if is_kept else nullcontext():
+    with locked(run.history_lock) if saves else nullcontext():
         store, began_s, began_cpu_s = Store(run, sources.problems), time.monotonic(), time.process_time()
         state, end_ns, gpus = store.read_state(), _settled_ns(sources), Gpus(sources)
         if state is None:
@@ -45,9 +45,9 @@ def refresh(sources: Sources, is_kept: bool = True, most_s: float = math.inf) ->
             if end_ns - since_ns > _SHORTEST_SKIP_NS:
                 since_ns = _next_ns(sources, since_ns, end_ns)
             period = Period(since_ns, min(since_ns - since_ns % MINUTE_NS + MINUTE_NS, end_ns))
-            store.add(state, summarize(sources, period, state, gpus), is_kept)
+            store.add(state, summarize(sources, period, state, gpus), saves)
         state.cpu_s += time.process_time() - began_cpu_s
-        if is_kept:
+        if saves:
             store.write_state(state)
         return state
 
@@ -70,12 +70,13 @@ def _settled_ns(sources: Sources) -> int:
         with noting_failure(folder.step_log, sources.problems):
             zero_ns = read_header(folder.step_log).unix_minus_monotonic_ns
             times_ns.append(zero_ns + time.monotonic_ns() - _SETTLE_NS)
-    end_ns, leaders = min(times_ns, default=0), Leaders()
+    end_ns, leaders = min(times_ns, default=0), FirstRanks()
     for rank, process in sources.workers:
         if process in live and leaders.includes(rank) and (log := sources.step_log_of(process, 1)):
             # Its GPU may still be at steps that the host has ended.
             timed = np.flatnonzero(log.steps["device_ns"] >= 0)
-            for start_ns in log.steps["start_ns"][timed[-1] + 1 :][:1].tolist() if len(timed) else ():
-                start_ns += log.header.unix_minus_monotonic_ns
-                end_ns = min(end_ns, max(start_ns, end_ns - _LONGEST_WAIT_FOR_A_GPU_NS))
+            if len(timed):
+                for start_ns in log.steps["start_ns"][timed[-1] + 1 :][:1].tolist():
+                    start_ns += log.header.unix_minus_monotonic_ns
+                    end_ns = min(end_ns, max(start_ns, end_ns - _LONGEST_WAIT_FOR_A_GPU_NS))
     return end_ns

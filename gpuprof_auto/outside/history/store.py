@@ -61,11 +61,11 @@ class Store:
             return None
         state = State(Summary(every[0].since_ns, every[0].since_ns))
         for summary in every:
-            self.add(state, summary, is_kept=False)
+            self.add(state, summary, saves=False)
         state.unwritten.pop(MINUTES.name, None)  # it is in its file
         return state
 
-    def add(self, state: State, summary: Summary, is_kept: bool = True) -> None:
+    def add(self, state: State, summary: Summary, saves: bool = True) -> None:
         """`summary` lies within one minute. A line that is written twice after a crash counts once."""
         state.total += summary
         for level in () if summary.is_empty else (MINUTES, HOURS):
@@ -73,7 +73,7 @@ class Store:
             if latest and latest.since_ns // level.length_ns == summary.since_ns // level.length_ns:
                 state.unwritten[level.name] = latest + summary
                 continue
-            if latest and is_kept:
+            if latest and saves:
                 self._append(level, latest)
             state.unwritten[level.name] = summary
 
@@ -113,7 +113,8 @@ class Store:
             with suppress(InputError):
                 for line in (lines := list(filter(None, lines_of(path)))):
                     with suppress(*UNDECODABLE):
-                        sound += [summary] if _is_sound(summary := decode(line), line) else []
+                        if _is_sound(summary := decode(line), line):
+                            sound.append(summary)
             if lines is None or len(sound) < len(lines):
                 self._problems.append(f"{path} is damaged, so some of its {level.name} are left out")
             yield from sound

@@ -7,14 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.activity import Logged
+from gpuprof_auto.outside.evidence.activity import LogActivity
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.evidence.steps import DECODE, Steps, medians_by
+from gpuprof_auto.outside.groups import group_by
 from gpuprof_auto.outside.health.answer import Gpus
 from gpuprof_auto.outside.history.store import State
 from gpuprof_auto.outside.history.summary import (
     MOST_WORST,
-    Lateness,
+    LatenessSums,
     LoadSums,
     RequestSums,
     StageSums,
@@ -25,7 +26,6 @@ from gpuprof_auto.outside.history.summary import (
 )
 from gpuprof_auto.outside.period import LAST_UNIX_NS, MINUTE_NS, Period
 from gpuprof_auto.outside.ranks.compare import RankEvidence
-from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.report.limits import Given, Limits
 from gpuprof_auto.outside.report.shares import Condition, as_felt
 from gpuprof_auto.outside.report.stalls import Stall, list_stalls, with_gpu
@@ -33,9 +33,9 @@ from gpuprof_auto.outside.requests.answer import Request, describe_slowest
 from gpuprof_auto.outside.requests.lives import ABORTED, UNFINISHED
 from gpuprof_auto.outside.requests.parts import PARTS
 from gpuprof_auto.outside.requests.served import between_tokens_ns, first_token_ns, read_served
-from gpuprof_auto.outside.runs.job_ranks import Leaders
+from gpuprof_auto.outside.runs.job_ranks import FirstRanks
 from gpuprof_auto.outside.stalls.blame import StallFinder
-from gpuprof_auto.outside.stalls.detect import Stalled
+from gpuprof_auto.outside.stalls.detect import RankStalls
 from gpuprof_auto.outside.traces.columns import groups
 from gpuprof_auto.settings.windows import STAGES
 
@@ -45,7 +45,7 @@ _MOST_LOADS, _MOST_FRAMES = 12, 5
 
 def summarize(sources: Sources, period: Period, state: State, gpus: Gpus) -> Summary:
     """Moves the state's last steps and oldest request on."""
-    finder, rank_evidence, leaders = StallFinder(), RankEvidence(sources), Leaders()
+    finder, rank_evidence, leaders = StallFinder(), RankEvidence(sources), FirstRanks()
     of_leaders, step_counts, busy_ns, lost_steps = [], {}, {}, 0
     for logged in filter(None, (_ended_in(log, period) for log in sources.during(period).logs())):
         rank, steps = logged.rank, logged.steps
@@ -69,7 +69,7 @@ def summarize(sources: Sources, period: Period, state: State, gpus: Gpus) -> Sum
         requests=requests,
         slowest_requests=slowest,
         lateness={
-            rank.name: Lateness(round(max(share, 0) * busy_ns[rank]), busy_ns[rank])
+            rank.name: LatenessSums(round(max(share, 0) * busy_ns[rank]), busy_ns[rank])
             for rank, share in rank_evidence.lateness_by_logs().items()
         },
         gpus=gpus.health(period),
@@ -77,13 +77,13 @@ def summarize(sources: Sources, period: Period, state: State, gpus: Gpus) -> Sum
     )
 
 
-def _ended_in(logged: Logged, period: Period) -> Logged | None:
+def _ended_in(logged: LogActivity, period: Period) -> LogActivity | None:
     """On the host, since that time never changes once it is logged."""
-    whole, (since_ns, until_ns) = logged.wider or logged, period.on_clock(logged.zero_unix_ns or 0)
+    whole, (since_ns, until_ns) = logged.whole_log or logged, period.on_clock(logged.zero_unix_ns or 0)
     return whole.only((since_ns <= whole.steps.end_ns) & (whole.steps.end_ns < until_ns))
 
 
-def _stages(sources: Sources, leaders: Sequence[Logged]) -> dict[str, StageSums]:
+def _stages(sources: Sources, leaders: Sequence[LogActivity]) -> dict[str, StageSums]:
     if not leaders:
         return {}
     limits = {one.stage: one for one in Limits(Given(), sources.models, sources.ranks).of_stages(leaders, [])}
@@ -103,7 +103,7 @@ def _stages(sources: Sources, leaders: Sequence[Logged]) -> dict[str, StageSums]
     return stages
 
 
-def _loads(leaders: Sequence[Logged]) -> dict[int, LoadSums]:
+def _loads(leaders: Sequence[LogActivity]) -> dict[int, LoadSums]:
     if not leaders:
         return {}
     steps = Steps.join([leader.steps[leader.steps.is_undisturbed] for leader in leaders])
@@ -113,10 +113,10 @@ def _loads(leaders: Sequence[Logged]) -> dict[int, LoadSums]:
     return {load: LoadSums(count, round(count * math.log(max(ns, 1)), 3)) for count, load, ns in commonest}
 
 
-def _stall_sums(stalls: list[Stalled], conditions: list[Condition], steps: int) -> dict[str, StallSums]:
+def _stall_sums(stalls: list[RankStalls], conditions: list[Condition], steps: int) -> dict[str, StallSums]:
     """Ranks that stall in the same step lose the time once."""
     sums = defaultdict[str, StallSums](StallSums)
-    for alike in partition(stalls, lambda stalled: (stalled.rank.replica, stalled.reason.cause)):
+    for alike in group_by(stalls, lambda stalled: (stalled.rank.replica, stalled.reason.cause)):
         rows = np.concatenate([stalled.rows for stalled in alike])
         rows = rows[np.argsort(-rows["lost_ns"], kind="stable")]
         rows = rows[np.unique(rows["step"], return_index=True)[1]]

@@ -62,7 +62,7 @@ class RequestSums(_Sums, frozen=True):
     parts_ns: dict[str, int] = {}
 
 
-class Lateness(_Sums, frozen=True, array_like=True):
+class LatenessSums(_Sums, frozen=True, array_like=True):
     late_ns: int
     compared_ns: int
 
@@ -78,7 +78,7 @@ class Summary(msgspec.Struct, frozen=True, omit_defaults=True):
     worst_stalls: list[Stall] = []
     requests: RequestSums = RequestSums()
     slowest_requests: list[Request] = []
-    lateness: dict[str, Lateness] = {}  # these two by the rank's name
+    lateness: dict[str, LatenessSums] = {}  # these two by the rank's name
     gpus: dict[str, Health] = {}
     lost_steps: int = 0  # overwritten before they were counted
 

@@ -4,7 +4,7 @@ import os
 import signal
 from collections.abc import Callable
 
-from gpuprof_auto.outside.forks import start_in_a_fork
+from gpuprof_auto.outside.forks import start_interruptible
 from gpuprof_auto.outside.launch.child import JOB_STOPS
 from gpuprof_auto.outside.launch.inheritance import CATCHABLE, SignalState
 
@@ -20,12 +20,7 @@ def work_afterwards(work: Callable[[], None], inherited: SignalState) -> int:
         pass
     signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_STOPS - inherited.blocked - {signal.SIGTTOU})
 
-    def work_until_interrupted() -> None:
-        signal.signal(_INTERRUPT, signal.default_int_handler)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {_INTERRUPT})
-        work()
-
-    pid, next_signal = start_in_a_fork(work_until_interrupted), _INTERRUPT
+    pid, next_signal = start_interruptible(work, _INTERRUPT), _INTERRUPT
     awaited = ({signal.SIGINT, signal.SIGTERM} - inherited.ignored) | {signal.SIGCHLD}
     while (ended := os.waitpid(pid, os.WNOHANG))[0] != pid:
         if signal.sigwait(awaited) != signal.SIGCHLD:

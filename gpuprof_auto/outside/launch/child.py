@@ -30,7 +30,7 @@ class Child:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the kernel would discard the exit status
         signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE)
         self._stops_with_program_until = 0.0
-        self.was_told_to_end = False
+        self.got_sigterm = False
         self._group_signals = GroupSignals()
         try:
             self._process = self._spawn(command, environ)
@@ -66,7 +66,7 @@ class Child:
                 return None
 
     def _pass_on(self, number: int) -> None:
-        self.was_told_to_end |= number == signal.SIGTERM
+        self.got_sigterm |= number == signal.SIGTERM
         with suppress(OSError):  # under sudo we may not, like any other sender
             self._forward(number, self._group_signals.has_had(number))
         if number == signal.SIGCONT:
@@ -89,14 +89,14 @@ class Child:
         number = self._stop_signal() if time.monotonic() < self._stops_with_program_until else None
         if number and signal.SIGCONT not in signal.sigpending():
             self._stops_with_program_until = 0.0
-            _suffer(number)
+            _take_default_action(number)
 
 
 def exit_like(returncode: int) -> NoReturn:
     """End as the program did, by the same signal if one killed it."""
     if returncode < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core would replace the program's
-        _suffer(-returncode)
+        _take_default_action(-returncode)
         returncode = 128 - returncode  # PID 1 survives its own signals
     os._exit(returncode)  # without waiting for a publisher that was interrupted
 
@@ -108,7 +108,7 @@ def _is_about_us(received: signal.struct_siginfo) -> bool:
     return received.si_pid == os.getpid()
 
 
-def _suffer(number: int) -> None:
+def _take_default_action(number: int) -> None:
     """Take the signal's default action, which is to stop or to end."""
     if number in CATCHABLE:
         signal.signal(number, signal.SIG_DFL)

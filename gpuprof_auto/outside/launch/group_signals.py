@@ -11,8 +11,8 @@ from contextlib import suppress
 _PROGRAM = """
 import os, signal
 while asked := os.read(0, 1):
-    patience_s = 0.05 if asked[0] < signal.SIGRTMIN else 0.001
-    os.write(1, b"y" if signal.sigtimedwait(asked, patience_s) else b"n")
+    timeout_s = 0.05 if asked[0] < signal.SIGRTMIN else 0.001
+    os.write(1, b"y" if signal.sigtimedwait(asked, timeout_s) else b"n")
 """
 
 

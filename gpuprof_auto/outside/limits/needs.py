@@ -38,7 +38,7 @@ class Need(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Split:
+class Parallelism:
     """How a job divides the model."""
 
     tensor: int = 1  # the ranks of one pipeline stage that run one batch
@@ -52,10 +52,10 @@ class Model:
 
     shape: Shape
     precision: Precision
-    split: Split
+    split: Parallelism
 
     @classmethod
-    def of(cls, values: Mapping[str, Any], split: Split, found: ModelFound | None = None) -> "Model":
+    def of(cls, values: Mapping[str, Any], split: Parallelism, found: ModelFound | None = None) -> "Model":
         """Raises UnknownModel. What a run has `found` counts for more than the config."""
         config = text_part(Config(values))
         shape, dtype = read_shape(config), (found and found.dtype) or config.text("dtype", "torch_dtype")
@@ -135,7 +135,7 @@ class Model:
     def _as_measured(self, found: ModelFound) -> "Model":
         """An engine may quantize a model as it loads it, and ranks may each have all of it."""
         measured = found.layer_bytes + found.expert_bytes
-        whole = replace(self, split=Split())
+        whole = replace(self, split=Parallelism())
         model = whole if measured > 0.9 * sum(whole.weight_bytes()) else self
         precision, (attention, mlp, routers, experts) = model.precision, model._weights()
         least, most = _PLAUSIBLE_BYTES

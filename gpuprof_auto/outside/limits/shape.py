@@ -50,7 +50,6 @@ class Experts:
 
 @dataclass(frozen=True)
 class Shape:
-    family: str
     layers: int
     hidden: int
     heads: int
@@ -106,7 +105,6 @@ def read_shape(config: Config) -> Shape:
     head_size = head_size or config.size("head_dim", default=None if has_own_head_size else hidden // heads)
     experts, window = _experts(config, family, layers), config.size("sliding_window", default=0)
     return Shape(
-        family=family,
         layers=layers,
         hidden=hidden,
         heads=heads,

@@ -10,11 +10,12 @@ from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside import progress
 from gpuprof_auto.outside.files import lines_of, locked
 from gpuprof_auto.outside.runs.manifest import read_manifest
-from gpuprof_auto.outside.runs.processes import Process, read_journals
+from gpuprof_auto.outside.runs.processes import Process, read_processes
 from gpuprof_auto.outside.words import name_ranks
 from gpuprof_auto.rundir import control
 from gpuprof_auto.rundir.layout import RunDirectory, timestamp
 from gpuprof_auto.rundir.records import RequestDeclined, WindowsArmed, WorkerReady
+from gpuprof_auto.rundir.tally import step_count
 from gpuprof_auto.settings.options import Settings
 from gpuprof_auto.settings.windows import Window
 
@@ -31,16 +32,18 @@ class Order:
     silent: list[Process]
 
 
-def describe_ranks(logs: list[Process]) -> str:
+def describe_ranks(processes: list[Process]) -> str:
     numbers: dict[str, list[int]] = {}
-    for rank in (_worker(log).rank for log in logs):
+    for rank in (_worker(process).rank for process in processes):
         numbers.setdefault(f"{rank.role} " if rank.role else "", []).append(rank.number)
     return " and ".join(role + name_ranks(own) for role, own in numbers.items())
 
 
 def live_workers(run: RunDirectory) -> list[Process]:
     read_manifest(run)
-    return [log for log in read_journals(run) if log.last(WorkerReady) and log.folder.is_alive()]
+    return [
+        process for process in read_processes(run) if process.last(WorkerReady) and process.folder.is_alive()
+    ]
 
 
 def arm(run: RunDirectory, settings: Settings, variables: dict[str, str]) -> Order:
@@ -71,10 +74,12 @@ def arm(run: RunDirectory, settings: Settings, variables: dict[str, str]) -> Ord
 def wait_for(run: RunDirectory, order: Order, steps_wanted: int, timeout_s: float | None) -> None:
     deadline = time.monotonic() + (timeout_s or float("inf"))
     while time.monotonic() < deadline:
-        logs = [log for log in live_workers(run) if log.folder.path.name in order.processes]
-        if not any(window.order_id == order.id for log in logs for window in log.open_windows()):
+        processes = [process for process in live_workers(run) if process.folder.path.name in order.processes]
+        if not any(window.order_id == order.id for process in processes for window in process.open_windows()):
             return
-        progress.report("steps written", min(log.steps_written(order.id) for log in logs), steps_wanted)
+        progress.report(
+            "steps written", min(process.steps_written(order.id) for process in processes), steps_wanted
+        )
         time.sleep(_PROGRESS_S)
 
 
@@ -83,9 +88,9 @@ def stop(run: RunDirectory, order_id: str | None = None) -> tuple[list[Process],
 
     def busy() -> list[Process]:
         return [
-            log
-            for log in live_workers(run)
-            if any(order_id in (None, w.order_id) for w in log.open_windows())
+            process
+            for process in live_workers(run)
+            if any(order_id in (None, w.order_id) for w in process.open_windows())
         ]
 
     if had_windows := busy():
@@ -103,19 +108,25 @@ def wait_until(is_so: Callable[[], bool], seconds: float) -> None:
 def _chosen_workers(run: RunDirectory, settings: Settings) -> list[Process]:
     if not (workers := live_workers(run)):
         raise InputError(f"no worker of {run.path} is alive: it has ended, or has not yet run its first step")
-    for log in workers:
-        if armed := [window for window in log.open_windows() if window.order_id is not None]:
+    for process in workers:
+        if armed := [window for window in process.open_windows() if window.order_id is not None]:
             windows = ",".join(str(window.window) for window in armed)
-            raise InputError(f"{windows} is still armed: wait for it, or end it with {run.command('stop')}")
-    chosen = [log for log in workers if settings.ranks is None or _worker(log).rank.number in settings.ranks]
+            raise InputError(
+                f"{windows} is still waiting for its steps: wait for it, or end it with {run.command('stop')}"
+            )
+    chosen = [
+        process
+        for process in workers
+        if settings.ranks is None or _worker(process).rank.number in settings.ranks
+    ]
     if not chosen:
         raise InputError(f"--ranks names none of the live ones, which are {describe_ranks(workers)}")
-    return [log for log in chosen if _windows_of(log, chosen, settings)]
+    return [process for process in chosen if _windows_of(process, chosen, settings)]
 
 
-def _windows_of(log: Process, workers: list[Process], settings: Settings) -> list[Window]:
+def _windows_of(process: Process, workers: list[Process], settings: Settings) -> list[Window]:
     """Beside a decode server, a prefill server is not asked for decode steps; and the other way round."""
-    role, roles = _worker(log).rank.role, {_worker(other).rank.role for other in workers}
+    role, roles = _worker(process).rank.role, {_worker(other).rank.role for other in workers}
     return [
         window for window in settings.windows if role in (None, window.stage) or window.stage not in roles
     ]
@@ -123,28 +134,28 @@ def _windows_of(log: Process, workers: list[Process], settings: Settings) -> lis
 
 def _processes_by_windows(workers: list[Process], settings: Settings) -> dict[str, list[str]]:
     processes: dict[str, list[str]] = {}
-    for log in workers:
-        windows = ",".join(map(str, _windows_of(log, workers, settings)))
-        processes.setdefault(windows, []).append(log.folder.path.name)
+    for process in workers:
+        windows = ",".join(map(str, _windows_of(process, workers, settings)))
+        processes.setdefault(windows, []).append(process.folder.path.name)
     return processes
 
 
 def _start_steps(workers: list[Process], notice_s: float) -> dict[str, int]:
     groups: dict[str, list[Process]] = {}
-    for log in workers:
-        rank = _worker(log).rank
-        groups.setdefault(rank.group if rank.world_size > 1 else log.folder.path.name, []).append(log)
+    for process in workers:
+        rank = _worker(process).rank
+        groups.setdefault(control.group_of(rank, process.folder.path.name), []).append(process)
 
     def latest_steps() -> list[int]:
-        return [max(sum(t.steps for t in m.totals().values()) for m in g) for g in groups.values()]
+        return [max(step_count(process.totals()) for process in group) for group in groups.values()]
 
     earlier = latest_steps()
-    if any(len(members) > 1 for members in groups.values()):
+    if any(len(group) > 1 for group in groups.values()):
         time.sleep(notice_s)
     return {
-        log.folder.path.name: now + (now - before) + 1 if len(members) > 1 else 0
-        for members, before, now in zip(groups.values(), earlier, latest_steps(), strict=True)
-        for log in members
+        process.folder.path.name: now + (now - before) + 1 if len(group) > 1 else 0
+        for group, before, now in zip(groups.values(), earlier, latest_steps(), strict=True)
+        for process in group
     }
 
 
@@ -155,13 +166,13 @@ def _answers(
 
     def collect() -> tuple[set[str], list[RequestDeclined], list[Process]]:
         armed, declined, silent = set(), [], []
-        for log in read_journals(run):
-            refusals = [record for record in log.every(RequestDeclined) if record.request == order_id]
+        for process in read_processes(run):
+            refusals = [record for record in process.every(RequestDeclined) if record.request == order_id]
             declined += refusals
-            if any(record.request == order_id for record in log.every(WindowsArmed)):
-                armed.add(log.folder.path.name)
-            elif log.folder.path.name in asked and not refusals:
-                silent.append(log)
+            if any(record.request == order_id for record in process.every(WindowsArmed)):
+                armed.add(process.folder.path.name)
+            elif process.folder.path.name in asked and not refusals:
+                silent.append(process)
         return armed, declined, silent
 
     wait_until(lambda: not collect()[2], _ANSWER_S)
@@ -177,7 +188,7 @@ def _new_id(run: RunDirectory, wanted: str) -> str:
     return next(name for n in count(1) if (name := wanted[:58] + (f"+{n}" if n > 1 else "")) not in taken)
 
 
-def _worker(log: Process) -> WorkerReady:
-    worker = log.last(WorkerReady)
+def _worker(process: Process) -> WorkerReady:
+    worker = process.last(WorkerReady)
     assert worker is not None
     return worker

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuprof_auto.outside.requests.answer import Percentiles
-from gpuprof_auto.outside.requests.lives import UNFINISHED, Events, join_events
-from gpuprof_auto.outside.requests.served import Clocks, first_token_ns
+from gpuprof_auto.outside.requests.lives import UNFINISHED, ProcessRequestEvents, join_events
+from gpuprof_auto.outside.requests.served import HostClocks, first_token_ns
 from gpuprof_auto.outside.runs.request_log import RequestLog
 from gpuprof_auto.rundir.requests import HELD_BY, QUEUED
 from gpuprof_auto.rundir.step_log import UNKNOWN_COUNT
@@ -27,9 +27,9 @@ class SchedulerStatus:
 
 
 def read_schedulers(logs: list[RequestLog]) -> list[SchedulerStatus]:
-    clocks, found = Clocks(logs), []
+    clocks, found = HostClocks(logs), []
     now_ns = clocks.now_ns()
-    lives, _ = join_events([Events(log.events, clocks.of(log)) for log in logs], now_ns)
+    lives, _ = join_events([ProcessRequestEvents(log.events, clocks.of(log)) for log in logs], now_ns)
     for index, log in enumerate(logs):
         if not (log.events["event"] == QUEUED).any():
             continue
@@ -43,10 +43,11 @@ def read_schedulers(logs: list[RequestLog]) -> list[SchedulerStatus]:
         )
         held_by = cache_use = None
         # An engine that has run out of work may not look at its load again.
-        for load in log.loads[-1:] if is_there.any() else ():
-            if UNKNOWN_COUNT not in (load["running"], load["waiting"]):
-                running, waiting = int(load["running"]), max(int(load["waiting"]), waiting)
-            held_by = HELD_BY[load["held_by"]] if load["held_by"] < len(HELD_BY) else None
+        if is_there.any():
+            for load in log.loads[-1:]:
+                if UNKNOWN_COUNT not in (load["running"], load["waiting"]):
+                    running, waiting = int(load["running"]), max(int(load["waiting"]), waiting)
+                held_by = HELD_BY[load["held_by"]] if load["held_by"] < len(HELD_BY) else None
         for load in log.loads[-1:]:
             cache_use = round(float(load["cache_use"]), 4) if 0 <= load["cache_use"] <= 1 else None
         folder = log.process.folder

@@ -10,7 +10,7 @@ from gpuprof_auto.outside.evidence.logged import read_steps
 from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.evidence.steps import Steps
-from gpuprof_auto.outside.hangs.history import present_hang
+from gpuprof_auto.outside.hangs.find import present_hang
 from gpuprof_auto.outside.hangs.record import Hang
 from gpuprof_auto.outside.health.answer import Gpus, describe_clock
 from gpuprof_auto.outside.health.samples import UNKNOWN, Sample
@@ -23,6 +23,7 @@ from gpuprof_auto.outside.startup import Startup, read_startup
 from gpuprof_auto.outside.traces.columns import groups
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.records import ProcessStarted, WorkerReady
+from gpuprof_auto.rundir.tally import step_count
 from gpuprof_auto.settings.windows import STAGES
 
 _RECENT_NS = 10 * 10**9
@@ -124,7 +125,7 @@ def _rank_status(log: Process, sources: Sources, sample: Sample | None) -> RankS
     if worker is None or process is None:
         return None
     alive = folder.is_alive()
-    step = sum(totals.steps for totals in log.totals().values())
+    step = step_count(log.totals())
     armed = [str(window.window) for window in log.open_windows()] if alive else []
     status = RankStatus(
         worker.rank.number, worker.rank.label, process.host, process.pid, alive, "running", step, armed

@@ -41,7 +41,9 @@ class Clocks:
         self.base_ns: int | None = None
         self.is_stale = False
         self._first: TraceIdentity | None = None
-        self._eras: list[tuple[int, TraceIdentity]] = []  # the first trace on each clock, of those days apart
+        self._clock_origins: list[
+            tuple[int, TraceIdentity]
+        ] = []  # the first trace on each clock, of those days apart
         self._nodes: dict[_Node, TraceIdentity] = {}
         self._offsets: dict[_Node, Offset] = {}
         self._references: dict[tuple[Any, ...], tuple[TraceIdentity, _Ends]] = {}
@@ -52,19 +54,21 @@ class Clocks:
         start_ns = zero_ns + trace.time_range_ns()[0]
         if self.base_ns is None:
             self.base_ns = start_ns // _DAY_NS * _DAY_NS - _REACH_NS
-            self._eras.append((start_ns, identity))
-        era_ns = next((era_ns for era_ns, _ in self._eras if abs(start_ns - era_ns) <= _REACH_NS), None)
+            self._clock_origins.append((start_ns, identity))
+        era_ns = next(
+            (era_ns for era_ns, _ in self._clock_origins if abs(start_ns - era_ns) <= _REACH_NS), None
+        )
         if era_ns is None:
-            self._eras.append((era_ns := start_ns, identity))
-        return zero_ns - (era_ns - self._eras[0][0]) - self.base_ns
+            self._clock_origins.append((era_ns := start_ns, identity))
+        return zero_ns - (era_ns - self._clock_origins[0][0]) - self.base_ns
 
     def notes(self) -> list[str]:
         assert self._first is not None
         names = [identity.node_name for identity in self._nodes.values()]
         notes = [
-            f"{identity.path} is {abs(start_ns - self._eras[0][0]) // _DAY_NS:,} days from the first trace,"
-            " so it and any on its clock are drawn as if they began together"
-            for start_ns, identity in self._eras[1:]
+            f"{identity.path} is {abs(start_ns - self._clock_origins[0][0]) // _DAY_NS:,} days from the"
+            " first trace, so it and any on its clock are drawn as if they began together"
+            for start_ns, identity in self._clock_origins[1:]
         ]
         for node, identity in list(self._nodes.items())[1:]:
             name = identity.node_name if names.count(identity.node_name) == 1 else str(identity.path.parent)
@@ -97,7 +101,7 @@ class Clocks:
         if not is_known and group in self._references:
             peer, ends = self._references[group]
             offset = (
-                estimate_offset(ends, _collective_ends(trace, 0)) if self._talked(peer, identity) else None
+                estimate_offset(ends, _collective_ends(trace, 0)) if self._are_peers(peer, identity) else None
             )
             if offset is not None:
                 is_one_host = identity.host is not None and identity.host == self._first.host
@@ -110,7 +114,7 @@ class Clocks:
             self._references[group] = identity, ends
         return offset_ns
 
-    def _talked(self, one: TraceIdentity, other: TraceIdentity) -> bool:
+    def _are_peers(self, one: TraceIdentity, other: TraceIdentity) -> bool:
         """Whether they are two ranks of one world. Steps are so regular that any two would seem to match."""
         alike = [identity for identity in self._identities if identity.capture == one.capture]
         # A rank that comes twice means several servers, or captures that their names do not tell apart.
@@ -143,7 +147,7 @@ def estimate_offset(reference: _Ends, other: _Ends) -> Offset | None:
     )
 
 
-def best_slip(reference: Column, other: Column) -> int:
+def best_index_shift(reference: Column, other: Column) -> int:
     """Which of the reference's ends goes with the other's first: 0, unless another fits far better."""
     reference, other = reference[:_MOST_MATCHES], other[:_MOST_MATCHES]
     fewest = max(min(len(reference), len(other)) // 2, 2 * _FEWEST_MATCHES)
@@ -154,7 +158,7 @@ def best_slip(reference: Column, other: Column) -> int:
 
 
 def _best_differences(reference: Column, other: Column) -> Column:
-    return _differences(reference, other, best_slip(reference, other))
+    return _differences(reference, other, best_index_shift(reference, other))
 
 
 def _differences(reference: Column, other: Column, slip: int) -> Column:

@@ -55,7 +55,7 @@ class Helper:
 
     def _start(self) -> None:
         settings = self._settings
-        order = [
+        arguments = [
             str(self._run.path),
             settings.metrics_file and str(settings.metrics_file),
             settings.keep_disk_bytes,
@@ -67,7 +67,7 @@ class Helper:
                 sys.executable,
                 "-m",
                 "gpuprof_auto.outside.monitor.helper_process",
-                json.dumps([os.getpid(), *order]),
+                json.dumps([os.getpid(), *arguments]),
             ],
             cwd="/",  # where no file of the user's is taken for a module
             env=os.environ | {"GPUPROF_DISABLE": "1", "PYTHONPATH": search_path},

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from gpuprof_auto.outside.files import open_private
@@ -74,7 +75,7 @@ class _HelperProcess:
 
 def _seconds() -> Iterator[int]:
     """Counts them, without drifting or catching up."""
-    for second in range(sys.maxsize):
+    for second in count():
         yield second
         time.sleep(1 - time.monotonic() % 1)
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.step_log import PAGE, STEP, Header
-from gpuprof_auto.rundir.tally import read_tally
+from gpuprof_auto.rundir.tally import read_tally, step_count
 
 FIRST_REFRESH_S = 30.0
 MOST_FILLED = 0.2  # of the ring of steps, between two refreshes; that of spans fills three times as fast
@@ -22,7 +22,7 @@ def times_filled(run: RunDirectory) -> float:
         if folder.tally.is_file() and folder.step_log.is_file() and folder.is_alive():
             with suppress(OSError, ValueError, IndexError), folder.step_log.open("rb") as file:
                 ring_bytes = max(Header.unpack(file.read(PAGE)).regions[0].size, 1)
-                steps = sum(totals.steps for totals in read_tally(folder.tally).values())
+                steps = step_count(read_tally(folder.tally))
                 times = max(times, steps * STEP.size / ring_bytes)
     return times
 

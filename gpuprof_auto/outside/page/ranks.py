@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuprof_auto.outside.groups import group_by
 from gpuprof_auto.outside.page.blocks import (
     Cell,
     Chart,
@@ -26,7 +27,6 @@ from gpuprof_auto.outside.page.plots import (
     rows_axis,
 )
 from gpuprof_auto.outside.ranks.assessments import Excess
-from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.ranks.verdict import NOT_ENOUGH_EVIDENCE, RankVerdict, Verdict
 from gpuprof_auto.outside.report.build import Series
 from gpuprof_auto.outside.runs.job_ranks import JobRank
@@ -83,7 +83,7 @@ def _suspects(verdict: Verdict, series: Series) -> Table:
 
 def _communication_ms(series: Series) -> dict[JobRank, float]:
     found = {}
-    for own in partition(series.traces, lambda trace: trace.rank):
+    for own in group_by(series.traces, lambda trace: trace.rank):
         times_ns = np.concatenate([[], *(t.gpu.communication_ns for t in own if t.gpu and t.has_steps)])
         if times_ns.any():
             found[own[0].rank] = float(times_ns.mean()) / 1e6

@@ -8,7 +8,7 @@ from gpuprof_auto.outside.page.blocks import Bar, Cell, Chart, Section, Table, d
 from gpuprof_auto.outside.page.plots import axis
 from gpuprof_auto.outside.requests.answer import Request, Requests
 from gpuprof_auto.outside.requests.parts import PARTS
-from gpuprof_auto.outside.requests.served import Served, between_tokens_ns, first_token_ns
+from gpuprof_auto.outside.requests.served import ServedRequests, between_tokens_ns, first_token_ns
 from gpuprof_auto.outside.requests.text import headline
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import capitalized
@@ -26,7 +26,7 @@ _COLOURS = {
 _MEASURES = {"ttft": "First token", "tpot": "Between tokens"}
 
 
-def request_section(requests: Requests, served: Served) -> Section:
+def request_section(requests: Requests, served: ServedRequests) -> Section:
     blocks: list[Table | Chart] = [
         _distribution("first-token", "Time to the first token", first_token_ns(served.lives)),
         _distribution("between-tokens", "Time between tokens", between_tokens_ns(served.lives)),
@@ -59,7 +59,7 @@ def request_table(
     return Table(id, "The slowest requests", headers, rows, note, _legend(map(dict, parts_ms)))
 
 
-def _waterfall(requests: Requests, served: Served) -> Table:
+def _waterfall(requests: Requests, served: ServedRequests) -> Table:
     rows = np.argsort(-served.lives.total_ns, kind="stable")[: len(requests.requests)]
     first_ms = served.first_parts_ns[:, rows].T / 1e6
     later_ms = (served.parts_ns[:, rows].T / 1e6 - first_ms).clip(min=0)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from gpuprof_auto.outside.ranks.peers import partition
+from gpuprof_auto.outside.groups import group_by
 from gpuprof_auto.outside.traces.kernel_names import own_name
 
 _LONGEST, _LONGEST_HINT, _MOST_HINTS = 48, 36, 3
@@ -33,10 +33,10 @@ _SAYS_NOTHING = {
 def short_names(names: Iterable[str]) -> dict[str, str]:
     """Kernels of one name get the first of their types or settings that differ."""
     found = {}
-    for alike in partition(dict.fromkeys(names), _stem):
+    for alike in group_by(dict.fromkeys(names), _stem):
         is_cut = len({own_name(name) for name in alike}) > 1
         hints = _hints({name: _words(name, is_cut) for name in alike}, _MOST_HINTS)
-        for same in partition(alike, hints.__getitem__):
+        for same in group_by(alike, hints.__getitem__):
             for count, name in enumerate(same, 1):
                 hint = f" ({', '.join(hints[name])})" if hints[name] else ""
                 found[name] = _stem(name) + hint + (f" #{count}" if len(same) > 1 else "")
@@ -73,7 +73,7 @@ def _hints(words: dict[str, list[str]], most: int) -> dict[str, tuple[str, ...]]
         )
 
     found: dict[str, tuple[str, ...]] = {}
-    for alike in partition(words, hint):
+    for alike in group_by(words, hint):
         first = (_cut(word, _LONGEST_HINT),) if (word := hint(alike[0])) else ()
         found |= {name: first + more for name, more in _hints({n: words[n] for n in alike}, most - 1).items()}
     return found

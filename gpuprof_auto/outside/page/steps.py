@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuprof_auto.outside.evidence.steps import DECODE, Steps, medians_by, quantiles_by
+from gpuprof_auto.outside.groups import group_by
 from gpuprof_auto.outside.page.blocks import (
     Cell,
     Chart,
@@ -24,7 +25,6 @@ from gpuprof_auto.outside.page.blocks import (
 )
 from gpuprof_auto.outside.page.plots import as_label, axis, local_time, rows_axis, unix_ms_of
 from gpuprof_auto.outside.page.work import limit_table
-from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.report.build import Report, Series
 from gpuprof_auto.outside.report.finding import Moment
 from gpuprof_auto.outside.report.stages import share_of_stage
@@ -123,7 +123,7 @@ def _over_time(report: Report, series: Series, steps: Steps) -> Chart:
 
     own = [s for s in report.stalls if s.waited_for is None and (s.time or not has_clock)]
     own.sort(key=lambda stall: stall.expected_ms - stall.duration_ms)
-    lanes = [alike[:_MOST_MARKERS] for alike in partition(own, lambda stall: stall.cause)]
+    lanes = [alike[:_MOST_MARKERS] for alike in group_by(own, lambda stall: stall.cause)]
     drawn = _steps_to_draw(steps, x, [x_of(s) for s in [*own[:_MOST_MOMENTS], *(lane[0] for lane in lanes)]])
     data = [
         _dots(steps[rows], STAGES[code], places(x[rows].tolist()))

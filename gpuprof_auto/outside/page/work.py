@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.activity import Traced
+from gpuprof_auto.outside.evidence.activity import TraceActivity
 from gpuprof_auto.outside.evidence.kinds import COMMUNICATION, kind_of_work
 from gpuprof_auto.outside.page.blocks import (
     Bar,
@@ -42,7 +42,8 @@ def work_sections(report: Report, series: Series) -> Iterator[Section]:
         limits = [limit_table(limit) for limit in report.limits if limit.stage == stage]
         blocks: list[Table | Chart] = [own.gpu_time(work.gpu)] if work.gpu else []
         blocks += [*limits, own.timeline(series.traces), own.kinds()]
-        blocks += [own.idle(work.gpu)] if work.gpu and not work.lacks_kernels else []
+        if work.gpu and not work.lacks_kernels:
+            blocks.append(own.idle(work.gpu))
         blocks += [own.kernels(), own.operators(), own.layers(), own.one_layer()]
         lines = []
         if work.steps > 1:
@@ -144,7 +145,7 @@ class _Stage:
         table = shares_table(self._id("layers"), "Layers", "Layer", times_ms, self._colour, total_ms)
         return replace(table, note="Each with all that is inside it.", is_half=False)
 
-    def timeline(self, traces: Sequence[Traced]) -> Chart:
+    def timeline(self, traces: Sequence[TraceActivity]) -> Chart:
         """Of the first rank's median step."""
         id, title = self._id("timeline"), "Kernels in time"
         trace, step = next(self._typical_steps(traces), (None, 0))
@@ -188,7 +189,7 @@ class _Stage:
             note += f" Only the first {_MOST_DRAWN:,} of its {len(every.name):,} kernels are drawn."
         return Chart(id, title, [bars] if names else [], layout, note, duration_axes=("xaxis",))
 
-    def _typical_steps(self, traces: Sequence[Traced]) -> Iterator[tuple[Traced, int]]:
+    def _typical_steps(self, traces: Sequence[TraceActivity]) -> Iterator[tuple[TraceActivity, int]]:
         for trace in (one for one in traces if one.gpu and one.has_steps != (self._stage == WHOLE_TRACE)):
             rows = np.flatnonzero(self._work.lacks_kernels | ~trace.lacks_kernels)
             if trace.has_steps:

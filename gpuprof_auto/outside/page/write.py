@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from gpuprof_auto.outside.evidence.activity import Logged
+from gpuprof_auto.outside.evidence.activity import LogActivity
 from gpuprof_auto.outside.files import appear_by_rename
 from gpuprof_auto.outside.page.blocks import Chart, Section
 from gpuprof_auto.outside.page.cards import cards_of
@@ -61,14 +61,14 @@ def render_page(folder: Path, title: str, report: Report, series: Series) -> str
 def _sections(report: Report, series: Series) -> list[Section]:
     """A run opens on its requests and its time, and bare traces on what is inside a step."""
     over_time = [hang_section(report, series)]
-    over_time += [history_section(report, series.summaries)] if series.summaries else []
-    over_time += (
-        [request_section(report.requests, series.served)] if report.requests and series.served else []
-    )
+    if series.summaries:
+        over_time.append(history_section(report, series.summaries))
+    if report.requests and series.served:
+        over_time.append(request_section(report.requests, series.served))
     over_time += [step_section(report, series), stall_section(report, series)]
     ranks = [rank_section(report.ranks, series)] if report.ranks and report.ranks.ranks else []
     work = list(work_sections(report, series))
-    is_run = series.summaries or any(isinstance(leader, Logged) for leader in series.leaders)
+    is_run = series.summaries or any(isinstance(leader, LogActivity) for leader in series.leaders)
     return [
         *([*over_time, *ranks, *work] if is_run else [*work, *ranks, *over_time]),
         host_section(report),

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.activity import Traced
+from gpuprof_auto.outside.evidence.activity import TraceActivity
 from gpuprof_auto.outside.evidence.kinds import is_compute, is_named_as_wait
 from gpuprof_auto.outside.evidence.steps import Breakdown, Steps, mean_per_step
 from gpuprof_auto.outside.ranks.waits import find_waits
@@ -15,7 +15,7 @@ _FEWEST_TO_CHECK = 24  # matching collectives
 _ALIKE = 0.05
 
 
-def with_all_waits(traces: list[Traced]) -> list[Traced]:
+def with_all_waits(traces: list[TraceActivity]) -> list[TraceActivity]:
     """Their collectives become all that they wait in, in the steps of which every rank has all kernels."""
     lacking = [trace.lacks_kernels for trace in traces]
     if len({len(own) for own in lacking}) == 1:
@@ -33,7 +33,7 @@ def with_all_waits(traces: list[Traced]) -> list[Traced]:
     ]
 
 
-def pair_off(traces: list[Traced], rows: Column) -> bool:
+def pair_off(traces: list[TraceActivity], rows: Column) -> bool:
     """Matching collectives span the same time on every GPU. On a CPU, their ends may lie far apart."""
     if rows.shape[1] < _FEWEST_TO_CHECK or not any(trace.gpu for trace in traces):
         return True
@@ -42,7 +42,7 @@ def pair_off(traces: list[Traced], rows: Column) -> bool:
     )
 
 
-def may_be_replicas(traces: list[Traced]) -> bool:
+def may_be_replicas(traces: list[TraceActivity]) -> bool:
     """Of ranks that share no collective. If they keep in step with unlike kernels, they wait somewhere."""
     if not all(trace.gpu for trace in traces):
         return not any(trace.gpu for trace in traces)
@@ -54,7 +54,7 @@ def may_be_replicas(traces: list[Traced]) -> bool:
     return has_as_many and bool(np.ptp(unknown_ns) <= _ALIKE * max(sum(own.values()) for own in times))
 
 
-def replica_steps(traces: Sequence[Traced]) -> Steps | None:
+def replica_steps(traces: Sequence[TraceActivity]) -> Steps | None:
     """The whole steps, with only known compute as the GPU's time. None if that is the smaller part."""
     parts = []
     for trace in (trace for trace in traces if trace.has_steps):
@@ -69,7 +69,7 @@ def replica_steps(traces: Sequence[Traced]) -> Steps | None:
     return Steps.join(parts) if any(parts) else None
 
 
-def slowness_per_call(own: Sequence[Traced], peer: Sequence[Traced]) -> float:
+def slowness_per_call(own: Sequence[TraceActivity], peer: Sequence[TraceActivity]) -> float:
     """How much longer the same compute kernels take. A tracer can lose the end of every replay unnoticed."""
     (own_calls, own_ns), (calls, peers_ns) = _calls_and_times(own), _calls_and_times(peer)
     waits = {name for trace in own for name in trace.collectives.name}
@@ -78,7 +78,7 @@ def slowness_per_call(own: Sequence[Traced], peer: Sequence[Traced]) -> float:
     return at_own_pace_ns / max(sum(peers_ns[name] for name in shared), 1) - 1
 
 
-def _calls_and_times(traces: Sequence[Traced]) -> tuple[dict[str, float], dict[str, float]]:
+def _calls_and_times(traces: Sequence[TraceActivity]) -> tuple[dict[str, float], dict[str, float]]:
     """By kernel, in a mean step."""
     whole = [(trace.work, ~trace.lacks_kernels) for trace in traces]
     return mean_per_step(whole, Breakdown.counts), mean_per_step(whole)

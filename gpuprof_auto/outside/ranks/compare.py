@@ -7,14 +7,15 @@ from dataclasses import replace
 import numpy as np
 
 from gpuprof_auto.outside.advice import with_commands
-from gpuprof_auto.outside.evidence.activity import Logged, Traced
+from gpuprof_auto.outside.evidence.activity import LogActivity, TraceActivity
 from gpuprof_auto.outside.evidence.sources import Sources
+from gpuprof_auto.outside.groups import group_by
 from gpuprof_auto.outside.health.answer import GpuFault, Gpus, find_faults
 from gpuprof_auto.outside.ranks.assessments import LOGS, PREFLIGHT, TRACES, Assessment, Comparison, Excess
 from gpuprof_auto.outside.ranks.comparable import replica_steps
 from gpuprof_auto.outside.ranks.from_logs import RankSteps, compare_logs
 from gpuprof_auto.outside.ranks.from_traces import compare_traces
-from gpuprof_auto.outside.ranks.peers import partition, working_groups
+from gpuprof_auto.outside.ranks.peers import working_groups
 from gpuprof_auto.outside.ranks.replicas import Replica, compare_replicas
 from gpuprof_auto.outside.ranks.verdict import Verdict, excesses_behind_verdict, verdict_of
 from gpuprof_auto.outside.runs.job_ranks import JobRank
@@ -41,15 +42,15 @@ class RankEvidence:
         self._sources = sources
         self._most_steps = max(_MOST_STEPS // max(len(sources.ranks), 1), _FEWEST_STEPS_EACH)
         self._logs: dict[JobRank, RankSteps] = {}
-        self._traces: defaultdict[JobRank, list[Traced]] = defaultdict(list)
+        self._traces: defaultdict[JobRank, list[TraceActivity]] = defaultdict(list)
         self.excesses: dict[JobRank, Excess] = {}  # behind the last verdict
 
-    def add_log(self, logged: Logged) -> None:
+    def add_log(self, logged: LogActivity) -> None:
         """Of a rank that was restarted, the last life counts."""
         if len((log := RankSteps.of(logged, self._most_steps)).steps):
             self._logs[logged.rank] = log
 
-    def add_traces(self, processes: list[Traced]) -> None:
+    def add_traces(self, processes: list[TraceActivity]) -> None:
         for traced in (one for one in processes if one.rank.job != NOT_FOUND):
             self._traces[traced.rank].append(traced)
 
@@ -58,11 +59,16 @@ class RankEvidence:
         within, log_replicas = self._compare_logs()
         more, trace_replicas = self._compare_traces()
         within += more
-        slow_replicas = {o.rank.replica for comparison in within for o in comparison.assessments if o.is_slow}
+        slow_replicas = {
+            assessment.rank.replica
+            for comparison in within
+            for assessment in comparison.assessments
+            if assessment.is_slow
+        }
         between = [
             assessment
             for replicas, source in ((log_replicas, LOGS), (trace_replicas, TRACES))
-            for alike in partition(replicas, lambda r: (r.ranks[0].pp, len(r.ranks)))
+            for alike in group_by(replicas, lambda r: (r.ranks[0].pp, len(r.ranks)))
             for assessment in (compare_replicas(alike, source).assessments if len(alike) > 1 else ())
             if assessment.rank.replica not in slow_replicas  # its other ranks are slow only because they wait
         ]
@@ -70,7 +76,7 @@ class RankEvidence:
         verdict = verdict_of(self._sources.ranks, comparisons, self._sources.unread)
         self.excesses = excesses_behind_verdict(self._sources.ranks, comparisons)
         slow = {(rank.rank, rank.path) for rank in verdict.ranks if rank.slow}
-        names = {m.name for m in self._sources.ranks if (m.number, str(m.place)) in slow}
+        names = {rank.name for rank in self._sources.ranks if (rank.number, str(rank.place)) in slow}
         told = [fault for fault in faults if tells_all_faults or fault.rank_name in names]
         advice = [fault.next_step for fault in told if fault.rank_name in names or not slow]
         verdict = replace(
@@ -92,7 +98,7 @@ class RankEvidence:
         comparisons, replicas = [], []
         for group in working_groups(self._logs):
             logs = [self._logs[rank] for rank in group]
-            shares = partition(logs, lambda log: log.rank.dp)
+            shares = group_by(logs, lambda log: log.rank.dp)
             if comparison := compare_logs(logs) if len(logs) > 1 else None:
                 comparisons.append(comparison)
                 replicas.append(Replica(group, logs[0].steps, logs[0].steps.cycle_ns))
@@ -106,7 +112,7 @@ class RankEvidence:
         comparisons, replicas = [], []
         for group in working_groups(self._traces):
             captures = [capture for capture in self._captures(group) if len(capture) > 1]
-            alike = partition(captures, lambda capture: tuple(trace.rank for trace in capture))
+            alike = group_by(captures, lambda capture: tuple(trace.rank for trace in capture))
             compared = list(filter(None, map(compare_traces, alike)))
             comparisons += compared
             if not group[0].is_named:  # they may as well be of different runs
@@ -116,22 +122,22 @@ class RankEvidence:
                     replicas.append(Replica(ranks, steps, steps.cycle_ns))
         return comparisons, replicas
 
-    def _captures(self, group: list[JobRank]) -> list[list[Traced]]:
+    def _captures(self, group: list[JobRank]) -> list[list[TraceActivity]]:
         """Launchers on two nodes name one capture differently, and vLLM's names do not tell; order does."""
         is_one_folder = len({rank.place for rank in group}) == 1
 
-        def kind(trace: Traced) -> str | int:
+        def kind(trace: TraceActivity) -> str | int:
             return trace.capture if is_one_folder else int(np.bincount(trace.steps.stage).argmax())
 
         together = defaultdict(list)
         for rank in group:
-            for alike in partition(self._traces[rank], kind):
+            for alike in group_by(self._traces[rank], kind):
                 for position, trace in enumerate(alike):
                     together[kind(trace), position].append(trace)
         return list(together.values())
 
     def _preflight(self) -> Iterator[Assessment]:
-        for runs in partition(
+        for runs in group_by(
             (run for run in self._sources.runs if run.workers), lambda run: run.workers[0][0].job
         ):
             workers = [worker for run in runs for worker in run.workers]

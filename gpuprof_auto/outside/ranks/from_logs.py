@@ -9,7 +9,7 @@ from functools import reduce
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.activity import Logged
+from gpuprof_auto.outside.evidence.activity import LogActivity
 from gpuprof_auto.outside.evidence.spans import place_of
 from gpuprof_auto.outside.evidence.steps import Steps
 from gpuprof_auto.outside.ranks.assessments import (
@@ -48,17 +48,18 @@ class RankSteps:
     pause_ns: dict[str, float]
 
     @classmethod
-    def of(cls, logged: Logged, most_steps: int) -> "RankSteps":
+    def of(cls, logged: LogActivity, most_steps: int) -> "RankSteps":
         rows = np.flatnonzero(logged.steps.is_undisturbed & logged.has_spans)[-most_steps:]
         rows = rows[np.unique(logged.steps.number[rows], return_index=True)[1]]
         steps, weights = logged.steps[rows], np.zeros(len(logged.steps))
         weights[rows] = 1 / max(len(rows), 1)
-        cycle = steps.began_ns - steps.lull_ns, steps.done_ns
+        cycle = steps.began_ns - steps.idle_before_ns, steps.done_ns
         stopped_ns = logged.pauses[STOPPED].within(*cycle) if STOPPED in logged.pauses else 0 * steps.done_ns
         pause_ns = dict.fromkeys(("garbage collection", "waiting for a free core"), 0.0)
         for name, cover in logged.pauses.items():
             for prefix, words in zip((GC, CPU_WAIT), pause_ns, strict=True):
-                pause_ns[words] += name.startswith(prefix) * cover.within(*cycle).sum() / max(len(rows), 1)
+                if name.startswith(prefix):
+                    pause_ns[words] += cover.within(*cycle).sum() / max(len(rows), 1)
         forward_spans = logged.roles.names("forward")
         forward_ns = logged.spans.by_step(len(logged.steps), forward_spans)[rows].astype(np.float32)
         return cls(
@@ -131,7 +132,7 @@ class _Group:
     def __init__(self, logs: list[RankSteps], rows: list[Column]) -> None:
         self._logs, self.rows = logs, rows
         self._time_ns = self._matrix(log.steps.time_ns for log in logs)
-        self.cycle_ns = self._time_ns + self._matrix(log.steps.lull_ns for log in logs)
+        self.cycle_ns = self._time_ns + self._matrix(log.steps.idle_before_ns for log in logs)
 
     def is_in_lockstep(self) -> bool:
         first_ns, typical_ns = self._logs[0].steps.done_ns[self.rows[0]], np.median(self.cycle_ns[0])
@@ -161,8 +162,10 @@ class _Group:
         """What a rank cost its peers in single steps, which no median shows. A first step is excused."""
         steps, rows = self._logs[0].steps, self.rows[0]
         lost_ns = np.maximum(excess_ns, over_peers(self._matrix(log.stopped_ns for log in self._logs)))
-        if steps.tail_ns.any():
-            own_ns = self.cycle_ns - self._matrix(log.steps.tail_ns + log.wait_ns for log in self._logs)
+        if steps.gpu_after_launch_ns.any():
+            own_ns = self.cycle_ns - self._matrix(
+                log.steps.gpu_after_launch_ns + log.wait_ns for log in self._logs
+            )
             lost_ns = np.maximum(lost_ns, over_peers(own_ns))
         is_rare = lost_ns >= max(_LEAST_RARE_NS, _RARE_STEPS * float(np.median(self.cycle_ns[0])))
         is_first = np.isin(np.arange(len(rows)), np.unique(steps.stage[rows], return_index=True)[1])
@@ -174,7 +177,9 @@ class _Group:
         is_known = (device_ns > 0).all(axis=0)
         idle_ns = np.median(self.cycle_ns - device_ns, axis=1, keepdims=True).clip(min=0)
         starts_late_ns = np.minimum(over_peers(own_ns - device_ns), idle_ns)  # a busy GPU hides its host
-        launches_late_ns = over_peers(own_ns - self._matrix(log.steps.tail_ns for log in self._logs))
+        launches_late_ns = over_peers(
+            own_ns - self._matrix(log.steps.gpu_after_launch_ns for log in self._logs)
+        )
         is_launch_bound = self._matrix(log.steps.is_launch_bound for log in self._logs) > 0
         return np.asarray(
             np.where(

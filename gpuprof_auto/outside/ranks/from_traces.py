@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.activity import Traced
+from gpuprof_auto.outside.evidence.activity import TraceActivity
 from gpuprof_auto.outside.evidence.kinds import waits_for_gpu
 from gpuprof_auto.outside.evidence.spans import place_of
 from gpuprof_auto.outside.evidence.steps import UNKNOWN, Steps
@@ -65,7 +65,7 @@ class _Parts(NamedTuple):
     step: Column
 
 
-def compare_traces(captures: list[list[Traced]]) -> Comparison | None:
+def compare_traces(captures: list[list[TraceActivity]]) -> Comparison | None:
     """Each capture has one trace for each of the same ranks. None if they share no collective."""
     lost = {trace.rank.number for traces in captures for trace in traces if len(trace.losses.lost)}
     doubt = f"the tracer lost kernels of rank {as_ranges(lost)}" if lost else None
@@ -93,7 +93,7 @@ def compare_traces(captures: list[list[Traced]]) -> Comparison | None:
     return comparison
 
 
-def _compare(by_rank: list[tuple[Traced, ...]], parts: _Parts, is_by_step: bool) -> Comparison:
+def _compare(by_rank: list[tuple[TraceActivity, ...]], parts: _Parts, is_by_step: bool) -> Comparison:
     has_gpu = any(trace.gpu for traces in by_rank for trace in traces)
     on_device, _ = judge_group(over_peers(parts.compute_ns), _typical(parts.compute_ns), DEVICE_THRESHOLD)
     in_any_kernel, _ = judge_group(over_peers(parts.work_ns), _typical(parts.work_ns), DEVICE_THRESHOLD)
@@ -158,7 +158,7 @@ def _uneven_load(parts: _Parts, index: int, late: Lateness) -> str | None:
     return None
 
 
-def _doubt_of_device(by_rank: list[tuple[Traced, ...]], parts: _Parts, index: int) -> str | None:
+def _doubt_of_device(by_rank: list[tuple[TraceActivity, ...]], parts: _Parts, index: int) -> str | None:
     has_own_batches = len({traces[0].rank.replica for traces in by_rank}) > 1
     if has_own_batches and all((trace.steps.batch_size == UNKNOWN).all() for trace in by_rank[index]):
         return _UNKNOWN_LOAD
@@ -168,23 +168,23 @@ def _doubt_of_device(by_rank: list[tuple[Traced, ...]], parts: _Parts, index: in
     return None if slowness_per_call(by_rank[index], by_rank[peer]) > share / 2 else _OTHER_KERNELS
 
 
-def _match(traces: list[Traced]) -> Column | None:
+def _match(traces: list[TraceActivity]) -> Column | None:
     return match_commonest([t.collectives.name for t in traces], [t.collectives.end_ns for t in traces])
 
 
-def _cut_at_steps(traces: list[Traced], rows: Column) -> _Parts:
+def _cut_at_steps(traces: list[TraceActivity], rows: Column) -> _Parts:
     step = traces[0].collectives.step[rows[0]]
     return _between(traces, rows[:, np.diff(step, append=step[-1] + 1) != 0])
 
 
-def _cut_evenly(traces: list[Traced], rows: Column) -> _Parts:
+def _cut_evenly(traces: list[TraceActivity], rows: Column) -> _Parts:
     parts = min(_PARTS_WITHOUT_STEPS, rows.shape[1] // _FEWEST_PER_PART)
     if parts < FEWEST_STEPS:  # enough to order the suspects, but not to judge them
         return _whole(traces)
     return _between(traces, rows[:, np.linspace(0, rows.shape[1] - 1, parts + 1).astype(int)])
 
 
-def _between(traces: list[Traced], cuts: Column) -> _Parts:
+def _between(traces: list[TraceActivity], cuts: Column) -> _Parts:
     """What comes before a piece's first cut is left out: the ranks' profilers did not start together."""
 
     def at_cuts(column: str) -> Column:
@@ -197,7 +197,7 @@ def _between(traces: list[Traced], cuts: Column) -> _Parts:
     return _Parts._make([*amounts, *bounds, at_cuts("step")[:, 1:][:, is_in_one_piece].clip(min=0)])
 
 
-def _whole(traces: list[Traced]) -> _Parts:
+def _whole(traces: list[TraceActivity]) -> _Parts:
     def at_the_end(column: str) -> Column:
         return np.array([getattr(trace.collectives, column)[-1:] for trace in traces])
 
@@ -207,8 +207,8 @@ def _whole(traces: list[Traced]) -> _Parts:
     return _Parts._make([*amounts, -unbounded, unbounded, np.zeros((len(traces), 1), int)])
 
 
-def _where(by_rank: list[tuple[Traced, ...]], index: int, late: Lateness | None) -> str:
-    def span_ns(traces: tuple[Traced, ...]) -> dict[str, float]:
+def _where(by_rank: list[tuple[TraceActivity, ...]], index: int, late: Lateness | None) -> str:
+    def span_ns(traces: tuple[TraceActivity, ...]) -> dict[str, float]:
         trace = max(traces, key=lambda trace: len(trace.steps))
         spans = trace.idle if trace.gpu else trace.spans
         totals = spans.totals(np.full(len(trace.steps), 1 / len(trace.steps)))

@@ -6,7 +6,7 @@ behind, at no cost. And a slow one may hold its peers up only after a sync, when
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.activity import Traced
+from gpuprof_auto.outside.evidence.activity import TraceActivity
 from gpuprof_auto.outside.evidence.kernels import Collectives
 from gpuprof_auto.outside.evidence.kinds import waits_for_gpu
 from gpuprof_auto.outside.evidence.steps import mean_per_step
@@ -17,7 +17,7 @@ _MOST_SPANS = 32
 
 
 def judge_hosts(
-    by_rank: list[tuple[Traced, ...]], step: Column, lag_ns: Column, length_ns: Column
+    by_rank: list[tuple[TraceActivity, ...]], step: Column, lag_ns: Column, length_ns: Column
 ) -> tuple[Column, list[Lateness]]:
     """Of ranks by parts, each of which ends in its `step`. Also gives the lag that the hosts account for."""
     more_ns, less_ns = _over_and_under_peers(by_rank, step)
@@ -33,7 +33,7 @@ def judge_hosts(
     return lag_ns, judged
 
 
-def _over_and_under_peers(by_rank: list[tuple[Traced, ...]], step: Column) -> tuple[Column, Column]:
+def _over_and_under_peers(by_rank: list[tuple[TraceActivity, ...]], step: Column) -> tuple[Column, Column]:
     """Sums over the spans in which a host works longer than its peers, and in which they stay longer."""
     every = [(trace.spans, np.ones(len(trace.steps))) for traces in by_rank for trace in traces]
     more_ns, less_ns = np.zeros((2, *step.shape))

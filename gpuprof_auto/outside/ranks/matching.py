@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuprof_auto.outside.merge.clocks import best_slip
+from gpuprof_auto.outside.merge.clocks import best_index_shift
 from gpuprof_auto.outside.traces.columns import Column
 
 
@@ -21,7 +21,7 @@ def match(rows: Sequence[Column], ends_ns: Sequence[Column]) -> Column | None:
     if not all(map(len, rows)):
         return None
     ends = [own_ns[own] for own_ns, own in zip(ends_ns, rows, strict=True)]
-    slips = [0, *(best_slip(ends[0], own) for own in ends[1:])]
+    slips = [0, *(best_index_shift(ends[0], own) for own in ends[1:])]
     shared = np.arange(max(slips), min(len(own) + slip for own, slip in zip(rows, slips, strict=True)))
     return (
         np.array([own[shared - slip] for own, slip in zip(rows, slips, strict=True)]) if len(shared) else None

@@ -1,26 +1,16 @@
 """Which ranks may be compared with which."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
+from collections.abc import Iterable
 
+from gpuprof_auto.outside.groups import group_by
 from gpuprof_auto.outside.runs.job_ranks import JobRank
-
-_Item = TypeVar("_Item")
-
-
-def partition(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
-    alike = defaultdict(list)
-    for item in items:
-        alike[key(item)].append(item)
-    return list(alike.values())
 
 
 def working_groups(ranks: Iterable[JobRank]) -> list[list[JobRank]]:
     """Ranks of one pipeline stage that meet in collectives."""
     found = []
-    for stage in partition(sorted(ranks, key=lambda m: m.order), lambda m: (m.job, m.pp)):
-        found += [stage] if shares_collectives(stage) else partition(stage, lambda rank: rank.dp)
+    for stage in group_by(sorted(ranks, key=lambda rank: rank.order), lambda rank: (rank.job, rank.pp)):
+        found += [stage] if shares_collectives(stage) else group_by(stage, lambda rank: rank.dp)
     return found
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuprof_auto.outside.evidence.steps import Steps, medians_by
+from gpuprof_auto.outside.groups import group_by
 from gpuprof_auto.outside.ranks.assessments import TRACES, Comparison, not_slow, slow
 from gpuprof_auto.outside.ranks.lateness import DEVICE_THRESHOLD, Lateness, Others, judge
-from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.traces.columns import Column
 
@@ -24,7 +24,7 @@ class Replica(NamedTuple):
 def compare_replicas(replicas: list[Replica], source: str) -> Comparison:
     """Within each role. Where replicas share collectives, one's load does not explain its time."""
     independent = (replica for replica in replicas if not replica.ranks[0].shares_collectives)
-    roles = partition(independent, lambda replica: replica.ranks[0].role)
+    roles = group_by(independent, lambda replica: replica.ranks[0].role)
     return Comparison([o for alike in roles if len(alike) > 1 for o in _compare(alike, source).assessments])
 
 
@@ -32,7 +32,7 @@ def _compare(replicas: list[Replica], source: str) -> Comparison:
     loads = [replica.steps.load for replica in replicas]
     overall = _judge_at_matched_load(loads, [replica.time_ns for replica in replicas])
     on_device = _judge_at_matched_load(loads, [replica.steps.device_ns.clip(min=0) for replica in replicas])
-    in_tail = _judge_at_matched_load(loads, [replica.steps.tail_ns for replica in replicas])
+    in_tail = _judge_at_matched_load(loads, [replica.steps.gpu_after_launch_ns for replica in replicas])
     comparison = Comparison()
     for replica, (late, rows), (device, _), (tail, _) in zip(
         replicas, overall, on_device, in_tail, strict=True

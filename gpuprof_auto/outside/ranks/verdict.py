@@ -8,7 +8,7 @@ from pathlib import Path
 from gpuprof_auto.outside.ranks.assessments import LOGS, PREFLIGHT, TRACES, Assessment, Comparison, Excess
 from gpuprof_auto.outside.runs.job_ranks import JobRank, absent_ranks
 from gpuprof_auto.outside.tables import Cell, Table
-from gpuprof_auto.outside.words import as_ranges, capitalized, counted, in_ms
+from gpuprof_auto.outside.words import capitalized, counted, in_ms, name_ranks
 
 SLOW_RANK, HEALTHY, NOT_ENOUGH_EVIDENCE = "slow_rank", "healthy", "not_enough_evidence"
 
@@ -73,7 +73,10 @@ class Verdict:
 
 def verdict_of(ranks: list[JobRank], comparisons: list[Comparison], unread: Sequence[Path] = ()) -> Verdict:
     final = _final_assessments(ranks, comparisons)
-    slow, doubtful = [o for o in final if o.is_slow], [o for o in final if o.doubt]
+    slow, doubtful = (
+        [assessment for assessment in final if assessment.is_slow],
+        [assessment for assessment in final if assessment.doubt],
+    )
     rotating_ns = max((comparison.rotating_ns or 0 for comparison in comparisons), default=0)
     next_step: str | None = None
     if slow:
@@ -105,7 +108,10 @@ def verdict_of(ranks: list[JobRank], comparisons: list[Comparison], unread: Sequ
             [f"No slow rank: by their {basis}, none of the {len(final)} lags its peers."],
         )
     brief = [assessment for assessment in final if assessment.evidence and not assessment.is_slow]
-    sentences += [f"{capitalized(o.rank.name)} was late at times: {o.evidence}." for o in brief[:_MOST_NAMED]]
+    sentences += [
+        f"{capitalized(assessment.rank.name)} was late at times: {assessment.evidence}."
+        for assessment in brief[:_MOST_NAMED]
+    ]
     if rotating_ns and not slow:
         sentences.append(
             f"The late rank rotates, at a cost of {in_ms(rotating_ns)} a step, so draining one cannot help:"
@@ -118,10 +124,21 @@ def verdict_of(ranks: list[JobRank], comparisons: list[Comparison], unread: Sequ
 
 def excesses_behind_verdict(ranks: list[JobRank], comparisons: list[Comparison]) -> dict[JobRank, Excess]:
     """From the kind of evidence that put the first suspect first. Empty unless that went step by step."""
-    for first in _final_assessments(ranks, comparisons)[:1]:
-        alike = [h for h in comparisons if h.excesses and h.assessments[0].source == first.source]
-        if deciding := [h for h in alike if any(assessment is first for assessment in h.assessments)]:
-            return {rank: own for h in (*alike, *deciding) for rank, own in h.excesses.items()}
+    if ranks:
+        first = _final_assessments(ranks, comparisons)[0]
+        alike = [
+            comparison
+            for comparison in comparisons
+            if comparison.excesses and comparison.assessments[0].source == first.source
+        ]
+        if deciding := [
+            comparison
+            for comparison in alike
+            if any(assessment is first for assessment in comparison.assessments)
+        ]:
+            return {
+                rank: own for comparison in (*alike, *deciding) for rank, own in comparison.excesses.items()
+            }
     return {}
 
 
@@ -144,13 +161,13 @@ def _most_telling(assessments: list[Assessment]) -> Assessment:
 
     return max(
         (assessment for assessment in assessments if not is_overruled(assessment)),
-        key=lambda o: (
-            o.is_slow,
-            o.is_healthy,
-            o.cause is not None,
-            o.cost_ns is not None,
-            o.source == LOGS,
-            o.share,
+        key=lambda assessment: (
+            assessment.is_slow,
+            assessment.is_healthy,
+            assessment.cause is not None,
+            assessment.cost_ns is not None,
+            assessment.source == LOGS,
+            assessment.share,
         ),
     )
 
@@ -167,7 +184,7 @@ def _describe_slow(assessment: Assessment) -> str:
 def _reasons(doubtful: list[Assessment], absent: list[int], unread: Sequence[Path]) -> list[str]:
     reasons = [*dict.fromkeys(assessment.doubt for assessment in doubtful if assessment.doubt)]
     if absent:
-        reasons.append(f"there is nothing of rank {as_ranges(absent)}")
+        reasons.append(f"no step log or trace of {name_ranks(absent)} was given")
     return reasons + [f"{file.name} could not be read" for file in unread[:_MOST_NAMED]]
 
 

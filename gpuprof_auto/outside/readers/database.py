@@ -15,8 +15,8 @@ import numpy as np
 
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside import progress
+from gpuprof_auto.outside.readers.decompress import is_packed, read_blocks
 from gpuprof_auto.outside.readers.integer_reader import IntegerReader
-from gpuprof_auto.outside.readers.source import is_packed, read_blocks
 from gpuprof_auto.outside.traces.columns import Codes, Column, look_up
 
 _BATCH_ROWS = 1 << 15

@@ -10,12 +10,12 @@ from pathlib import Path
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.readers.archives import file_on_disk, files_in_zip, is_zip
 from gpuprof_auto.outside.readers.database import Database, open_database
+from gpuprof_auto.outside.readers.decompress import read_blocks
 from gpuprof_auto.outside.readers.kineto import read_kineto
 from gpuprof_auto.outside.readers.nsight import read_nsight
 from gpuprof_auto.outside.readers.rocpd import read_rocpd
 from gpuprof_auto.outside.readers.rpd import read_rpd
-from gpuprof_auto.outside.readers.source import read_blocks
-from gpuprof_auto.outside.readers.times import mend_times
+from gpuprof_auto.outside.readers.times import repair_times
 from gpuprof_auto.outside.traces.model import Trace
 
 MERGE_KEY = "gpuprof_merged"  # the first key of a merged trace
@@ -49,7 +49,7 @@ def read_trace(path: Path) -> Trace:
         raise InputError(f"{path}: {error}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    mend_times(trace)
+    repair_times(trace)
     return trace
 
 

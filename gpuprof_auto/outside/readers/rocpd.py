@@ -116,9 +116,10 @@ class _Reader:
         }
         if len(hosts := distinct("rocpd_info_node", "hostname")) == 1:
             header["host_name"] = hosts[0][0]
-        for variables in _RANK_VARIABLES if len(self._processes) == 1 else ():
-            values = (f"cast({_from_json('environment', name)} as integer)" for name in variables)
-            for rank, world_size in distinct("rocpd_info_process", *values):
-                if rank is not None and world_size:
-                    header.setdefault("distributedInfo", {"rank": rank, "world_size": world_size})
+        if len(self._processes) == 1:
+            for variables in _RANK_VARIABLES:
+                values = (f"cast({_from_json('environment', name)} as integer)" for name in variables)
+                for rank, world_size in distinct("rocpd_info_process", *values):
+                    if rank is not None and world_size:
+                        header.setdefault("distributedInfo", {"rank": rank, "world_size": world_size})
         return header

@@ -31,7 +31,7 @@ _FAR_LONGER = 10  # than the same kernel usually is
 _MOST_BESIDE = 50  # later kernels of its stream that end before it; ROCm's queues do run some together
 
 
-def mend_times(trace: Trace) -> None:
+def repair_times(trace: Trace) -> None:
     """Counts what it mends, and notes the launches whose work it touched."""
     _drop(trace, _starts_at_zero(trace), "events with a time of zero left out: {}")
     _drop(trace, _far_from_the_host(trace), "GPU events with impossible times left out: {}")

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gpuprof_auto.outside.advice import with_commands
-from gpuprof_auto.outside.evidence.activity import Activity, Logged, Traced
+from gpuprof_auto.outside.evidence.activity import Activity, LogActivity, TraceActivity
 from gpuprof_auto.outside.evidence.sources import Sources, TraceFile
 from gpuprof_auto.outside.evidence.steps import Steps
-from gpuprof_auto.outside.hangs.history import hangs_of
+from gpuprof_auto.outside.hangs.find import hangs_of
 from gpuprof_auto.outside.hangs.record import Hang
 from gpuprof_auto.outside.health.answer import Gpus, Health, find_faults
 from gpuprof_auto.outside.history.answer import History
 from gpuprof_auto.outside.history.changes import Change, find_change
-from gpuprof_auto.outside.history.coverage import AnswerPeriod, Coverage
+from gpuprof_auto.outside.history.coverage import AnswerPeriod, Selection
 from gpuprof_auto.outside.history.summary import Summary
 from gpuprof_auto.outside.history.text import change_finding, history_findings
 from gpuprof_auto.outside.ranks.assessments import Excess
@@ -30,8 +30,8 @@ from gpuprof_auto.outside.report.stalls import Stall, StallGroup, group_stalls, 
 from gpuprof_auto.outside.report.work import Work, describe_work
 from gpuprof_auto.outside.requests.answer import Requests, describe_requests
 from gpuprof_auto.outside.requests.parts import PARTS
-from gpuprof_auto.outside.requests.served import Served
-from gpuprof_auto.outside.runs.job_ranks import JobRank, Leaders
+from gpuprof_auto.outside.requests.served import ServedRequests
+from gpuprof_auto.outside.runs.job_ranks import FirstRanks, JobRank
 from gpuprof_auto.outside.runs.manifest import Phase
 from gpuprof_auto.outside.stalls.blame import StallFinder
 from gpuprof_auto.outside.startup import Startup, read_startup
@@ -71,16 +71,16 @@ class Series:
     sources: Sources
     given: Given
     leaders: list[Activity] = field(default_factory=list)  # of one rank for each replica
-    traces: list[Traced] = field(default_factory=list)
+    traces: list[TraceActivity] = field(default_factory=list)
     excesses: dict[JobRank, Excess] = field(default_factory=dict)  # by which the ranks were judged
-    served: Served | None = None
+    served: ServedRequests | None = None
     summaries: list[Summary] = field(default_factory=list)
 
 
-def build_report(coverage: Coverage, given: Given | None = None) -> tuple[Report, Series]:
-    report, series = _Builder(coverage, given or Given()).build()
-    history, change = coverage.history, find_change(coverage.summaries)
-    series.summaries = coverage.summaries if history or change else []
+def build_report(selection: Selection, given: Given | None = None) -> tuple[Report, Series]:
+    report, series = _Builder(selection, given or Given()).build()
+    history, change = selection.history, find_change(selection.summaries)
+    series.summaries = selection.summaries if history or change else []
     earlier = [*([change_finding(change)] if change else ()), *(history_findings(history) if history else ())]
     findings = report.findings
     if earlier or (history and not report.stages):
@@ -97,15 +97,15 @@ def build_report(coverage: Coverage, given: Given | None = None) -> tuple[Report
         ]
     hangs = [finding for finding in findings if finding.kind == "hang"]
     findings = [*hangs, *earlier, *(finding for finding in findings if finding not in hangs)]
-    findings = with_commands(findings, coverage.sources)
+    findings = with_commands(findings, selection.sources)
     return replace(
-        report, findings=findings, period=coverage.covered, history=history, lasting_change=change
+        report, findings=findings, period=selection.answer_period, history=history, lasting_change=change
     ), series
 
 
 class _Builder:
-    def __init__(self, coverage: Coverage, given: Given) -> None:
-        self._coverage, sources = coverage, coverage.sources
+    def __init__(self, selection: Selection, given: Given) -> None:
+        self._selection, sources = selection, selection.sources
         self._sources, self._rank_evidence, self._series = (
             sources,
             RankEvidence(sources),
@@ -114,7 +114,7 @@ class _Builder:
         self._finder = StallFinder()
         self._step_counts: Counter[JobRank] = Counter()
         self._logged: set[JobRank] = set()
-        self._leaders = Leaders()
+        self._leaders = FirstRanks()
         self._captures = [
             (run.directory.path, capture)
             for run in sources.runs
@@ -128,7 +128,7 @@ class _Builder:
         sources, leaders, given = self._sources, self._series.leaders, self._series.given
         for logged in sources.logs():
             self._add_log(logged)
-        logs = [leader for leader in leaders if isinstance(leader, Logged)]
+        logs = [leader for leader in leaders if isinstance(leader, LogActivity)]
         files = list(sources.traces())
         traces = sorted((t for _, processes in files for t in processes), key=lambda t: t.rank.order)
         for traced in traces:
@@ -136,9 +136,9 @@ class _Builder:
         stages, work = describe_stages(leaders), describe_work(traces)
         limits = (limiter := Limits(given, sources.models, sources.ranks)).of_stages(leaders, traces)
         blamed = self._finder.blamed
-        served = self._series.served = Served(sources, logs, self._finder)
+        served = self._series.served = ServedRequests(sources, logs, self._finder)
         requests = describe_requests(served, sources, _MOST_REQUESTS) if len(served) else None
-        period, history, gpus = self._coverage.period, self._coverage.history, Gpus(sources)
+        period, history, gpus = self._selection.period, self._selection.history, Gpus(sources)
         hangs = [hang for hang in hangs_of(sources) if hang.overlaps(period)]
         health = history.gpus if history and history.gpus else gpus.health(period)
         faults = list(find_faults(health, sources.ranks))
@@ -190,7 +190,7 @@ class _Builder:
         )
         return report, self._series
 
-    def _add_log(self, logged: Logged) -> None:
+    def _add_log(self, logged: LogActivity) -> None:
         rank = logged.rank
         self._logged.add(rank)
         self._rank_evidence.add_log(logged)
@@ -199,35 +199,35 @@ class _Builder:
             if (place, capture.rank) == (rank.place, rank.number):
                 self._costs[index] = cost_of_capture(capture, logged.steps)
 
-    def _add_trace(self, traced: Traced) -> None:
+    def _add_trace(self, traced: TraceActivity) -> None:
         self._rank_evidence.add_traces([traced])
         if traced.has_steps and traced.rank not in self._logged:
-            self._add_steps(traced, Logged.without_pauses(traced))
+            self._add_steps(traced, LogActivity.without_pauses(traced))
 
-    def _add_steps(self, activity: Activity, logged: Logged) -> None:
+    def _add_steps(self, activity: Activity, logged: LogActivity) -> None:
         rank, steps = logged.rank, logged.steps
         # Steps without their kernels look short, and would make the others look like stalls.
         self._finder.add(
-            logged, not isinstance(activity, Traced) or activity.lacks_kernels.mean() <= _MOST_LACKING
+            logged, not isinstance(activity, TraceActivity) or activity.lacks_kernels.mean() <= _MOST_LACKING
         )
         self._step_counts[rank] += len(steps)
         if self._leaders.includes(activity.rank):
             self._series.leaders.append(activity)
 
-    def _notes(self, logs: list[Logged]) -> list[str]:
+    def _notes(self, logs: list[LogActivity]) -> list[str]:
         return [
             f"the step log of {log.rank.name} is full: {_what_is_left(log)}; --step-log-size keeps more"
             for log in logs
-            if log.overwritten and not self._coverage.history
+            if log.overwritten and not self._selection.history
         ]
 
 
-def _shares_of_parts(served: Served) -> dict[str, float]:
+def _shares_of_parts(served: ServedRequests) -> dict[str, float]:
     parts_ns = served.parts_ns.sum(axis=1)
     return {part: share_of(ns, parts_ns.sum()) for part, ns in zip(PARTS, parts_ns, strict=True)}
 
 
-def _what_is_left(log: Logged) -> str:
+def _what_is_left(log: LogActivity) -> str:
     parts = [f"it begins at step {log.steps.number[0]:,}"] if "steps" in log.overwritten else []
     if "spans" in log.overwritten and log.has_spans.any():
         parts.append(f"its spans begin at step {log.steps.number[log.has_spans][0]:,}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.activity import Logged
+from gpuprof_auto.outside.evidence.activity import LogActivity
 from gpuprof_auto.outside.evidence.logged import pauses_by_name
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.evidence.steps import Steps
@@ -61,25 +61,26 @@ def cost_of_capture(capture: CaptureOutcome, steps: Steps | None) -> CaptureCost
     )
 
 
-def front_end_pauses(sources: Sources, logs: list[Logged]) -> Iterator[FrontEndPauses]:
+def front_end_pauses(sources: Sources, logs: list[LogActivity]) -> Iterator[FrontEndPauses]:
     """Only those between the first step and the last: before that, no request was waiting."""
     ends = [(log.zero_unix_ns or 0) + int(log.steps.end_ns[n]) for log in logs for n in (0, -1)]
-    for process in (process for run in sources.runs for process in run.others) if ends else ():
-        if (log := sources.step_log_of(process)) is None:
-            continue
-        first_ns, last_ns = (
-            time_ns - log.header.unix_minus_monotonic_ns for time_ns in (min(ends), max(ends))
-        )
-        long_ns = [
-            int(end_ns - start_ns)
-            for name, cover in pauses_by_name(log).items()
-            if name.startswith(GC)
-            for start_ns, end_ns in zip(cover.start_ns, cover.end_ns, strict=True)
-            if end_ns - start_ns >= _LEAST_PAUSE_NS and first_ns < start_ns < last_ns
-        ]
-        if long_ns:
-            name = process.folder.path.name.partition("-")[2]
-            yield FrontEndPauses(name, len(long_ns), as_ms(max(long_ns)), as_ms(sum(long_ns)))
+    if ends:
+        for process in (process for run in sources.runs for process in run.others):
+            if (log := sources.step_log_of(process)) is None:
+                continue
+            first_ns, last_ns = (
+                time_ns - log.header.unix_minus_monotonic_ns for time_ns in (min(ends), max(ends))
+            )
+            long_ns = [
+                int(end_ns - start_ns)
+                for name, cover in pauses_by_name(log).items()
+                if name.startswith(GC)
+                for start_ns, end_ns in zip(cover.start_ns, cover.end_ns, strict=True)
+                if end_ns - start_ns >= _LEAST_PAUSE_NS and first_ns < start_ns < last_ns
+            ]
+            if long_ns:
+                name = process.folder.path.name.partition("-")[2]
+                yield FrontEndPauses(name, len(long_ns), as_ms(max(long_ns)), as_ms(sum(long_ns)))
 
 
 def _median_ms(steps: Steps) -> float | None:

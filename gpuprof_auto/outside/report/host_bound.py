@@ -61,7 +61,7 @@ def _by_the_log(
     if share >= _HOST_BOUND_SHARE and np.median(idle_ns) >= _LEAST_HOST_NS:
         around = {s: ms for s, ms in stage.host_ms_per_step.items() if s not in (IN_STEP, *forward)}
         if has_gpu:
-            around = _without_the_wait(around, float(np.median(timed.tail_ns)) / 1e6, roles)
+            around = _without_the_wait(around, float(np.median(timed.gpu_after_launch_ns)) / 1e6, roles)
         what = (
             "the GPU is idle for" + (" at least" if keeps_up else "")
             if has_gpu
@@ -76,7 +76,7 @@ def _by_the_log(
             round(float(share) * share_of_stage(stages, name), 4),
         )
     elif keeps_up and forward:  # an engine's forward only launches
-        launching = f"{in_time(np.median(timed.time_ns - timed.tail_ns))} to launch a step"
+        launching = f"{in_time(np.median(timed.time_ns - timed.gpu_after_launch_ns))} to launch a step"
         idle = f" Under the profiler it was idle for {gpu.idle_share:.0%}." if gpu else ""
         yield Finding(
             "host_bound",

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from gpuprof_auto.errors import InputError
-from gpuprof_auto.outside.evidence.activity import Activity, Logged, Traced
+from gpuprof_auto.outside.evidence.activity import Activity, LogActivity, TraceActivity
 from gpuprof_auto.outside.evidence.steps import DECODE, MIXED, PREFILL, UNKNOWN
 from gpuprof_auto.outside.limits.config import UnknownModel
 from gpuprof_auto.outside.limits.devices import Peaks, known_devices, peaks_of
-from gpuprof_auto.outside.limits.needs import Load, Model, Need, Split
+from gpuprof_auto.outside.limits.needs import Load, Model, Need, Parallelism
 from gpuprof_auto.outside.limits.precision import BITS_16, FP8
 from gpuprof_auto.outside.limits.shape import FAMILIES
 from gpuprof_auto.outside.ranks.peers import shares_collectives
@@ -67,7 +67,7 @@ class Limits:
         self._given, self._found, self._ranks = given, found, ranks
         self.problems: list[str] = []
 
-    def of_stages(self, leaders: Sequence[Activity], traces: Sequence[Traced]) -> list[Limit]:
+    def of_stages(self, leaders: Sequence[Activity], traces: Sequence[TraceActivity]) -> list[Limit]:
         limits = [limit for stage in (PREFILL, DECODE, MIXED) for limit in self._of(stage, leaders, traces)]
         if self._given.config is not None and not limits and not self.problems:
             self.problems.append(
@@ -75,7 +75,9 @@ class Limits:
             )
         return limits
 
-    def _of(self, stage: int, leaders: Sequence[Activity], traces: Sequence[Traced]) -> Iterator[Limit]:
+    def _of(
+        self, stage: int, leaders: Sequence[Activity], traces: Sequence[TraceActivity]
+    ) -> Iterator[Limit]:
         """By the log if there is one, since it has far more steps, and their contexts."""
         activity = next((one for one in leaders if _usable(one, stage).any()), None)
         if activity is None:
@@ -158,7 +160,7 @@ class Limits:
 def _usable(activity: Activity, stage: int) -> Column:
     steps = activity.steps
     rows = (steps.stage == stage) & (steps.tokens > 0) & (steps.batch_size > 0)
-    if isinstance(activity, Traced):
+    if isinstance(activity, TraceActivity):
         return np.asarray(rows & ~activity.lacks_kernels & activity.has_steps)
     rows &= steps.is_undisturbed
     return np.asarray(rows & (steps.device_ns >= 0) if (steps.device_ns >= 0).any() else rows)
@@ -166,21 +168,21 @@ def _usable(activity: Activity, stage: int) -> Column:
 
 def _load_and_time(activity: Activity, stage: int) -> tuple[Load, Column]:
     steps = activity.steps[rows := _usable(activity, stage)]
-    pairs = activity.pairs[rows] if isinstance(activity, Traced) else np.full(len(steps), UNKNOWN)
+    pairs = activity.pairs[rows] if isinstance(activity, TraceActivity) else np.full(len(steps), UNKNOWN)
     if stage == MIXED:  # a mean request would stand for neither its prompts nor its decodes
         pairs = np.where(pairs > 0, pairs, np.maximum(steps.context, steps.tokens))
     load = Load(steps.batch_size, steps.tokens, steps.context, pairs, stage == DECODE)
     return load, np.where(steps.device_ns > 0, steps.device_ns, steps.time_ns)
 
 
-def _split(rank: JobRank, ranks: list[JobRank]) -> Split:
+def _split(rank: JobRank, ranks: list[JobRank]) -> Parallelism:
     job = [other for other in ranks if other.job == rank.job and other.is_named] or [rank]
     replicas, stages = (1 + max(getattr(other, axis) or 0 for other in job) for axis in ("dp", "pp"))
     stage = [other for other in job if other.pp == rank.pp]
     tensor = sum(other.dp == rank.dp for other in stage)
     if len(job) < rank.world_size:
         tensor = max(rank.world_size // replicas // stages, 1)
-    return Split(tensor, replicas if shares_collectives(stage) else 1, stages)
+    return Parallelism(tensor, replicas if shares_collectives(stage) else 1, stages)
 
 
 def _is_split_unknown(activity: Activity, ranks: list[JobRank]) -> bool:
@@ -192,7 +194,7 @@ def _is_split_unknown(activity: Activity, ranks: list[JobRank]) -> bool:
 
 
 def _has_collectives(activity: Activity) -> bool:
-    return isinstance(activity, Traced) and len(activity.collectives.name) > 0
+    return isinstance(activity, TraceActivity) and len(activity.collectives.name) > 0
 
 
 def _flop_rates(model: Model, peaks: Peaks, given_tflops: float | None) -> dict[str, float]:
@@ -213,7 +215,7 @@ def _least_ns(needs: Mapping[str, Need], peaks: Peaks, rates: Mapping[str, float
 
 
 def _by_kind(
-    model: Model, traced: Traced, stage: int, peaks: Peaks, rates: Mapping[str, float]
+    model: Model, traced: TraceActivity, stage: int, peaks: Peaks, rates: Mapping[str, float]
 ) -> dict[str, float]:
     load, _ = _load_and_time(traced, stage)
     needs, shares = model.needs(load), {}
@@ -228,7 +230,7 @@ def _by_kind(
 
 def _notes(model: Model, activity: Activity, stage: int, found: ModelFound | None) -> Iterator[str]:
     steps, expected = activity.steps[_usable(activity, stage)], model.shape.layers / model.split.stages
-    layers = activity.named.layers if isinstance(activity, Traced) else None
+    layers = activity.named.layers if isinstance(activity, TraceActivity) else None
     if found is None and layers and abs(layers / expected - 1) > _MOST_OTHER_LAYERS:
         yield f"the trace shows {layers} layers and the model has {model.shape.layers}: check --model"
     if (steps.context <= 0).any():
@@ -237,13 +239,13 @@ def _notes(model: Model, activity: Activity, stage: int, found: ModelFound | Non
             if stage == DECODE
             else "no context length is known, so no prompt is taken to have a cached prefix"
         )
-    if isinstance(activity, Logged) and steps.is_launch_bound.mean() > 0.5:
+    if isinstance(activity, LogActivity) and steps.is_launch_bound.mean() > 0.5:
         yield "its time includes waiting for launches, which only a capture can take out"
     if (steps.drafted > 0).any():
         yield "its time includes drafting, and its bytes and FLOPs do not"
     if found is None and model.split.tensor > 1:
         yield f"the model is taken to be split over {model.split.tensor} ranks by tensor parallelism"
-    if found is None and model.split == Split() and _has_collectives(activity):
+    if found is None and model.split == Parallelism() and _has_collectives(activity):
         yield "this rank is taken to have the whole model, though it runs collectives: see --tp"
     if model.shape.experts.layers:
         yield "tokens are taken to choose their experts evenly"

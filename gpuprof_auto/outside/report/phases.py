@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuprof_auto.outside.ranks.peers import partition
+from gpuprof_auto.outside.groups import group_by
 from gpuprof_auto.outside.runs.manifest import Phase
 
 
@@ -16,8 +16,8 @@ class SlowestPhase(NamedTuple):
 
 
 def slowest_phases(phases: list[Phase]) -> Iterator[SlowestPhase]:
-    for alike in partition(phases, lambda phase: phase.name):
-        slowest = max(partition(alike, lambda phase: phase.rank), key=_total_ms)
+    for alike in group_by(phases, lambda phase: phase.name):
+        slowest = max(group_by(alike, lambda phase: phase.rank), key=_total_ms)
         taken_gb = -sum(phase.freed_bytes or 0 for phase in slowest) / 1e9
         name = slowest[0].name
         if any(phase.duration_ms is None for phase in alike):

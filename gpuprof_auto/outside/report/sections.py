@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from gpuprof_auto.outside.groups import group_by
 from gpuprof_auto.outside.history import text as history
-from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.report.build import Report
 from gpuprof_auto.outside.report.phases import slowest_phases
 from gpuprof_auto.outside.report.stages import Sizes
@@ -56,7 +56,7 @@ def limit_table(report: Report) -> Table:
 
 def trace_tables(report: Report) -> Iterator[Table]:
     yield limit_table(report)
-    for alike in partition(
+    for alike in group_by(
         report.work, lambda stage: (stage == WHOLE_TRACE, report.work[stage].lacks_kernels)
     ):
         unit = "ms in the whole trace" if alike[0] == WHOLE_TRACE else "ms a step"

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpuprof_auto.outside.ranks.peers import partition
+from gpuprof_auto.outside.groups import group_by
 from gpuprof_auto.outside.runs.job_ranks import JobRank
-from gpuprof_auto.outside.stalls.detect import CHUNK, PREFILLS, Stalled, is_stall
+from gpuprof_auto.outside.stalls.detect import CHUNK, PREFILLS, RankStalls, is_stall
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ms
 
@@ -32,11 +32,11 @@ class Condition:
 
 
 def as_felt(
-    stalls: list[Stalled], step_counts: Mapping[JobRank, int]
-) -> tuple[list[Stalled], list[Condition]]:
-    kept: list[Stalled] = []
+    stalls: list[RankStalls], step_counts: Mapping[JobRank, int]
+) -> tuple[list[RankStalls], list[Condition]]:
+    kept: list[RankStalls] = []
     found: list[Condition] = []
-    for own in partition(stalls, lambda stalled: stalled.rank):
+    for own in group_by(stalls, lambda stalled: stalled.rank):
         count = step_counts[own[0].rank]
         frequent = _frequent_causes([s for s in own if s.reason not in (PREFILLS, CHUNK)], count)
         for reason in (PREFILLS, CHUNK):
@@ -53,12 +53,12 @@ def as_felt(
                 kept.append(replace(stalled, rows=stalled.rows[~is_periodic]))
     conditions = [
         replace(max(alike, key=lambda one: one.lost_ms), ranks=sorted({one.ranks[0] for one in alike}))
-        for alike in partition(found, lambda condition: (condition.cause, condition.waited_for))
+        for alike in group_by(found, lambda condition: (condition.cause, condition.waited_for))
     ]
     return kept, sorted(conditions, key=lambda condition: -condition.lost_ms)
 
 
-def _frequent_causes(stalls: list[Stalled], step_count: int) -> set[str]:
+def _frequent_causes(stalls: list[RankStalls], step_count: int) -> set[str]:
     counts: Counter[str] = Counter()
     for stalled in stalls:
         counts[stalled.reason.cause] += int(stalled.rows["is_largest_share"].sum())
@@ -66,7 +66,7 @@ def _frequent_causes(stalls: list[Stalled], step_count: int) -> set[str]:
     return {cause for cause, count in counts.items() if count >= least}
 
 
-def _share(prefills: Stalled, others: list[Stalled], frequent: set[str]) -> Iterator[Stalled]:
+def _share(prefills: RankStalls, others: list[RankStalls], frequent: set[str]) -> Iterator[RankStalls]:
     """A stall during a delay by prefills is a share of that one gap. A condition is never its cause."""
     gaps, shares_ns, outside = prefills.rows.copy(), [prefills.lost_ns], []
     for stalled in others:
@@ -88,7 +88,7 @@ def _share(prefills: Stalled, others: list[Stalled], frequent: set[str]) -> Iter
         yield replace(stalled, rows=rows[np.argsort(rows["step"])])
 
 
-def _set_conditions_apart(own: list[Stalled], step_count: int) -> tuple[list[Stalled], list[Condition]]:
+def _set_conditions_apart(own: list[RankStalls], step_count: int) -> tuple[list[RankStalls], list[Condition]]:
     """A stall that is far worse than the condition's usual ones stays a stall."""
     bar_ns, conditions = {}, []
     for cause in _frequent_causes(own, step_count):
@@ -102,7 +102,7 @@ def _set_conditions_apart(own: list[Stalled], step_count: int) -> tuple[list[Sta
     return [stalled for stalled in rare if len(stalled.rows)], conditions
 
 
-def _is_periodic(stalled: Stalled) -> Column:
+def _is_periodic(stalled: RankStalls) -> Column:
     """A loop that waits for the GPU every few steps loses its overlap once in each period."""
     rows = stalled.rows
     is_short = rows["between_steps"] & (rows["duration_ns"] <= _MOST_AFTER_A_SYNC * rows["expected_ns"])
@@ -115,12 +115,12 @@ def _is_periodic(stalled: Stalled) -> Column:
     return np.asarray(is_short & (rows["step"] % period == phase) & is_regular)
 
 
-def _is_usual(stalled: Stalled, bar_ns: float) -> Column:
+def _is_usual(stalled: RankStalls, bar_ns: float) -> Column:
     rows = stalled.rows
     return np.asarray(rows["is_largest_share"] & (rows["duration_ns"] - rows["expected_ns"] <= bar_ns))
 
 
-def _condition(alike: list[Stalled], bar_ns: float, step_count: int) -> Condition:
+def _condition(alike: list[RankStalls], bar_ns: float, step_count: int) -> Condition:
     usual_ns: list[Column] = [stalled.lost_ns[_is_usual(stalled, bar_ns)] for stalled in alike]
     main = alike[int(np.argmax([lost_ns.sum() for lost_ns in usual_ns]))]
     return Condition(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.activity import Activity, Logged
+from gpuprof_auto.outside.evidence.activity import Activity, LogActivity
 from gpuprof_auto.outside.evidence.steps import DECODE, Steps, mean_per_step
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ms
@@ -38,7 +38,7 @@ def describe_stages(activities: Sequence[Activity]) -> dict[str, Stage]:
     stages = {}
     for code, name in enumerate(STAGES):
         having = [activity for activity in activities if _of_stage(activity.steps, code).any()]
-        if chosen := [activity for activity in having if isinstance(activity, Logged)] or having:
+        if chosen := [activity for activity in having if isinstance(activity, LogActivity)] or having:
             stages[name] = _describe(chosen, [_of_stage(activity.steps, code) for activity in chosen])
     return stages
 
@@ -59,7 +59,7 @@ def _describe(activities: Sequence[Activity], of_stage: list[Column]) -> Stage:
     counted, sizes = timed[timed.tokens >= 0], steps.batch_size[steps.batch_size >= 0]
     p50_ns, p99_ns = np.percentile(steps.time_ns[_or_all(steps.device_ns >= 0)], [50, 99])
     spans = mean_per_step([(a.spans, rows & a.has_spans) for a, rows in zip(activities, calm, strict=True)])
-    is_traced = not isinstance(activities[0], Logged)
+    is_traced = not isinstance(activities[0], LogActivity)
     return Stage(
         steps=len(steps),
         captured_steps=len(every) if is_traced else int(every.is_captured.sum()),

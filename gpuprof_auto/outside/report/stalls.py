@@ -6,12 +6,12 @@ from datetime import datetime
 
 import numpy as np
 
+from gpuprof_auto.outside.groups import group_by
 from gpuprof_auto.outside.health.answer import Gpus
 from gpuprof_auto.outside.period import Period
-from gpuprof_auto.outside.ranks.peers import partition
 from gpuprof_auto.outside.report.finding import Moment
 from gpuprof_auto.outside.runs.job_ranks import JobRank
-from gpuprof_auto.outside.stalls.detect import Stalled
+from gpuprof_auto.outside.stalls.detect import RankStalls
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ms, as_ranges, as_time, in_time
 from gpuprof_auto.settings.windows import STAGES
@@ -85,7 +85,8 @@ class StallGroup:
             if self.count > 1
             else []
         )
-        repeats += [f"on ranks {as_ranges(self.ranks)}"] if len(self.ranks) > 1 else []
+        if len(self.ranks) > 1:
+            repeats.append(f"on ranks {as_ranges(self.ranks)}")
         return self.longest.describe() + (f" ({'; '.join(repeats)})" if repeats else "")
 
 
@@ -97,10 +98,10 @@ def with_gpu(stall: Stall, gpus: Gpus) -> Stall:
     return replace(stall, gpu=gpus.dip_within(Period(start_ns, start_ns + round(stall.duration_ms * 1e6))))
 
 
-def list_stalls(stalls: list[Stalled], most: int = MOST_LISTED) -> list[Stall]:
+def list_stalls(stalls: list[RankStalls], most: int = MOST_LISTED) -> list[Stall]:
     """In the order of their steps, each under the cause with the largest share."""
     listed, of_rank = [], _by_rank(stalls)
-    for alike in partition(stalls, lambda stalled: stalled.reason.cause):
+    for alike in group_by(stalls, lambda stalled: stalled.reason.cause):
         rows = np.concatenate([stalled.rows for stalled in alike])
         ends = np.cumsum([len(stalled.rows) for stalled in alike])
         longest = np.argsort(-_whole_ns(rows))[: min(most, rows["is_largest_share"].sum())]
@@ -109,10 +110,10 @@ def list_stalls(stalls: list[Stalled], most: int = MOST_LISTED) -> list[Stall]:
     return sorted(listed, key=lambda stall: (stall.step, stall.rank))
 
 
-def group_stalls(stalls: list[Stalled]) -> list[StallGroup]:
+def group_stalls(stalls: list[RankStalls]) -> list[StallGroup]:
     """The costliest first, and a culprit before those who waited. Each has its own share of a stall."""
     found, of_rank = [], _by_rank(stalls)
-    for alike in partition(stalls, lambda stalled: stalled.detail):
+    for alike in group_by(stalls, lambda stalled: stalled.detail):
         longest = max(alike, key=lambda stalled: int(_whole_ns(stalled.rows).max()))
         if not _whole_ns(longest.rows).any():
             continue
@@ -134,24 +135,25 @@ def _whole_ns(rows: Column) -> Column:
     return np.where(rows["is_largest_share"], rows["duration_ns"] - rows["expected_ns"], 0)
 
 
-def _by_rank(stalls: list[Stalled]) -> dict[JobRank, list[Stalled]]:
-    return {own[0].rank: own for own in partition(stalls, lambda stalled: stalled.rank)}
+def _by_rank(stalls: list[RankStalls]) -> dict[JobRank, list[RankStalls]]:
+    return {own[0].rank: own for own in group_by(stalls, lambda stalled: stalled.rank)}
 
 
-def _lost_ns(stalls: list[Stalled]) -> int:
+def _lost_ns(stalls: list[RankStalls]) -> int:
     return sum(int(stalled.lost_ns.sum()) for stalled in stalls)
 
 
-def _parts_ms(stalled: Stalled, row: Column, of_rank: list[Stalled]) -> dict[str, float]:
+def _parts_ms(stalled: RankStalls, row: Column, of_rank: list[RankStalls]) -> dict[str, float]:
     parts_ns: Counter[str] = Counter()
     is_shared = row["lost_ns"] < row["duration_ns"] - row["expected_ns"] - 1000
-    for other in of_rank if is_shared else ():
-        parts_ns[other.reason.cause] += int(other.lost_ns[other.rows["end_ns"] == row["end_ns"]].sum())
+    if is_shared:
+        for other in of_rank:
+            parts_ns[other.reason.cause] += int(other.lost_ns[other.rows["end_ns"] == row["end_ns"]].sum())
     parts_ns[stalled.reason.cause] = parts_ns[stalled.reason.cause] or int(row["lost_ns"])
     return {cause: as_ms(ns) for cause, ns in parts_ns.most_common() if ns}
 
 
-def _stall(stalled: Stalled, index: int, of_rank: list[Stalled]) -> Stall:
+def _stall(stalled: RankStalls, index: int, of_rank: list[RankStalls]) -> Stall:
     row, time = stalled.rows[index], None
     if stalled.zero_unix_ns is not None:
         time = as_time(stalled.zero_unix_ns + int(row["start_ns"]))

@@ -7,10 +7,10 @@ from itertools import islice
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.activity import Traced
+from gpuprof_auto.outside.evidence.activity import TraceActivity
 from gpuprof_auto.outside.evidence.named_work import Launched
 from gpuprof_auto.outside.evidence.steps import Breakdown, mean_per_step
-from gpuprof_auto.outside.ranks.peers import partition
+from gpuprof_auto.outside.groups import group_by
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.traces.kernel_names import own_name
 from gpuprof_auto.outside.words import as_ms
@@ -69,7 +69,7 @@ def one_step_of(stage: str) -> str:
     return {WHOLE_TRACE: "the whole trace", "other": "a step"}.get(stage, f"a {stage} step")
 
 
-def describe_work(traces: Sequence[Traced]) -> dict[str, Work]:
+def describe_work(traces: Sequence[TraceActivity]) -> dict[str, Work]:
     """Without the steps whose kernels the tracer lost, unless there are no others."""
     chosen = {
         stage: [(trace, trace.steps.stage == code) for trace in traces if trace.has_steps]
@@ -86,7 +86,7 @@ def describe_work(traces: Sequence[Traced]) -> dict[str, Work]:
     return found
 
 
-def _describe(parts: list[tuple[Traced, Column]], lacks_kernels: bool) -> Work:
+def _describe(parts: list[tuple[TraceActivity, Column]], lacks_kernels: bool) -> Work:
     launched = [(trace.named.launched, rows) for trace, rows in parts]
     time_ns, calls = mean_per_step(launched), mean_per_step(launched, Breakdown.counts)
 
@@ -111,12 +111,10 @@ def _describe(parts: list[tuple[Traced, Column]], lacks_kernels: bool) -> Work:
         by_shapes = islice(ms_by(lambda one: [one.shapes], alike).items(), _MOST_SHAPES)
         return Operator(alike[0].operator, *total(alike), dict(by_shapes))
 
-    kernels = map(kernel, partition(time_ns, lambda one: one.kernel))
-    operators = map(operator, partition((one for one in time_ns if one.operator), lambda one: one.operator))
+    kernels = map(kernel, group_by(time_ns, lambda one: one.kernel))
+    operators = map(operator, group_by((one for one in time_ns if one.operator), lambda one: one.operator))
     places = {key: place for trace, _ in parts for key, place in trace.named.places.items()}
-    in_layers = partition(
-        (one for one in time_ns if one.turn is not None), lambda one: (one.kernel, one.turn)
-    )
+    in_layers = group_by((one for one in time_ns if one.turn is not None), lambda one: (one.kernel, one.turn))
     in_layers.sort(key=lambda alike: places.get((alike[0].kernel, alike[0].turn or 0), 0))
     on_host = mean_per_step([(trace.layers, rows) for trace, rows in parts if trace.layers.names])
     every_kernel = sum(len(trace.kernels.name) for trace, _ in parts)
@@ -135,7 +133,7 @@ def _describe(parts: list[tuple[Traced, Column]], lacks_kernels: bool) -> Work:
     )
 
 
-def _gpu(parts: list[tuple[Traced, Column]]) -> Gpu:
+def _gpu(parts: list[tuple[TraceActivity, Column]]) -> Gpu:
     busy, idle, compute, communication, exposed = (
         np.concatenate([getattr(trace.gpu, f"{field}_ns")[rows] for trace, rows in parts])
         for field in ("busy", "idle", "compute", "communication", "exposed")

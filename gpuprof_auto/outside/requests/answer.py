@@ -11,7 +11,7 @@ from gpuprof_auto.outside.period import WHOLE_RUN
 from gpuprof_auto.outside.requests import parts
 from gpuprof_auto.outside.requests.lives import ABORTED, FINISHES, UNFINISHED
 from gpuprof_auto.outside.requests.reasons import explain
-from gpuprof_auto.outside.requests.served import Served, between_tokens_ns, first_token_ns
+from gpuprof_auto.outside.requests.served import ServedRequests, between_tokens_ns, first_token_ns
 from gpuprof_auto.outside.requests.tails import Tail, tails_of
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ms, as_time, in_time
@@ -62,7 +62,9 @@ class Requests:
     schema: int = 1
 
 
-def describe_requests(served: Served, sources: Sources, most: int, among: Column | None = None) -> Requests:
+def describe_requests(
+    served: ServedRequests, sources: Sources, most: int, among: Column | None = None
+) -> Requests:
     lives = served.lives
     slowest = describe_slowest(served, np.arange(len(lives)) if among is None else among, most)
     return Requests(
@@ -77,14 +79,14 @@ def describe_requests(served: Served, sources: Sources, most: int, among: Column
     )
 
 
-def describe_slowest(served: Served, among: Column, most: int) -> list[Request]:
+def describe_slowest(served: ServedRequests, among: Column, most: int) -> list[Request]:
     rows = among[np.argsort(-served.lives.total_ns[among], kind="stable")[:most]]
     return [
         _describe(served, row, name) for row, name in zip(rows.tolist(), served.ids_of(rows), strict=True)
     ]
 
 
-def _describe(served: Served, row: int, request_id: str) -> Request:
+def _describe(served: ServedRequests, row: int, request_id: str) -> Request:
     rows = np.array([row])
     life, part = served.lives[rows], int(served.cause[row])
     why = explain(served, rows, part, life.left_ns, names_others=True)
@@ -115,7 +117,7 @@ def _describe(served: Served, row: int, request_id: str) -> Request:
     )
 
 
-def _sentence(served: Served, row: int, first_ns: float, phrase: str) -> str:
+def _sentence(served: ServedRequests, row: int, first_ns: float, phrase: str) -> str:
     part, finish = served.cause[row], served.lives.finish[row]
     total_ns, part_ns, early_ns = (
         served.parts_ns[:, row].sum(),
@@ -141,7 +143,7 @@ def _sentence(served: Served, row: int, first_ns: float, phrase: str) -> str:
     return f"{whole}, {in_time(part_ns)} of it {phrase}.{alone}"
 
 
-def _notes(served: Served, sources: Sources) -> list[str]:
+def _notes(served: ServedRequests, sources: Sources) -> list[str]:
     notes = []
     if served.since_ns > sources.period.since_ns:
         since = datetime.fromisoformat(as_time(served.since_ns))
@@ -156,7 +158,7 @@ def _notes(served: Served, sources: Sources) -> list[str]:
     return notes if len(served) else [*notes, why_no_requests(served, sources)]
 
 
-def why_no_requests(served: Served, sources: Sources) -> str:
+def why_no_requests(served: ServedRequests, sources: Sources) -> str:
     manifests = [run.manifest for run in sources.runs]
     if not manifests:
         return "traces have no record of requests: give a run directory that gpuprof-run made"

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pyarrow as pa
 
-from gpuprof_auto.outside.requests.lives import FINISHES, NEVER, Events, ids_by_key, join_events
+from gpuprof_auto.outside.requests.lives import FINISHES, NEVER, ProcessRequestEvents, ids_by_key, join_events
 from gpuprof_auto.outside.runs.step_log import StepLog
 from gpuprof_auto.outside.traces import model
 from gpuprof_auto.outside.traces.columns import Column
@@ -18,7 +18,7 @@ _MOST_REQUESTS = 20_000  # the latest; a viewer gives each that overlaps others 
 def add_requests(trace: model.Trace, log: StepLog, pid: int) -> model.Trace:
     if not (log.request_events["event"] == QUEUED).any():
         return trace
-    lives, preemptions = join_events([Events(log.request_events, 0)], log.last_ns)
+    lives, preemptions = join_events([ProcessRequestEvents(log.request_events, 0)], log.last_ns)
     rows = np.sort(np.argsort(lives.queued_ns)[-_MOST_REQUESTS:])
     events, texts = model.EventsBuilder(), list[str]()
     events.add(trace.events)

@@ -19,7 +19,7 @@ NEVER = np.iinfo(np.int64).max
 _COUNTS = ("prompt_tokens", "cached_tokens", "output_tokens")
 
 
-class Events(NamedTuple):
+class ProcessRequestEvents(NamedTuple):
     """Of one process."""
 
     records: Column
@@ -67,7 +67,9 @@ class Preemptions(NamedTuple):
     resumed_ns: Column  # when the last chunk that it had to compute again was scheduled; or NEVER
 
 
-def join_events(logs: Sequence[Events], now_ns: int, since_ns: int = 0) -> tuple[Lives, Preemptions]:
+def join_events(
+    logs: Sequence[ProcessRequestEvents], now_ns: int, since_ns: int = 0
+) -> tuple[Lives, Preemptions]:
     """Unfinished requests last until `now_ns`. Those that arrived before `since_ns` are left out."""
     table = _Table(logs)
     arrived_ns, queued_ns = table.first(events.ARRIVED), table.first(events.QUEUED)
@@ -114,7 +116,7 @@ def join_events(logs: Sequence[Events], now_ns: int, since_ns: int = 0) -> tuple
 class _Table:
     """Numbers the requests. Nothing is sorted, but for the events of ids that were used twice."""
 
-    def __init__(self, logs: Sequence[Events]) -> None:
+    def __init__(self, logs: Sequence[ProcessRequestEvents]) -> None:
         self._logs = logs
         self._events = [np.minimum(log.records["event"], len(events.EVENTS)).astype(np.int8) for log in logs]
         self.key = np.zeros(0, np.uint64)

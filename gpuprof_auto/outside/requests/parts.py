@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuprof_auto.outside.requests.lives import NEVER, Lives, Preemptions
-from gpuprof_auto.outside.requests.replica import Replica
+from gpuprof_auto.outside.requests.replica import SchedulerTimeline
 from gpuprof_auto.outside.traces.columns import Column
 
 PARTS = ("front_end", "queued", "prefill", "decode", "other_prefills", "preempted", "stalled")
@@ -12,10 +12,10 @@ FRONT_END, QUEUED, PREFILL, DECODE, OTHER_PREFILLS, PREEMPTED, STALLED = range(l
 _NOTABLE_NS, _NOTABLE_SHARE = 50e6, 0.1
 
 
-class Split:
+class RequestParts:
     """A GPU runs behind its scheduler, so a request's prefill begins when its step does, on the timeline."""
 
-    def __init__(self, lives: Lives, preemptions: Preemptions, replica: Replica) -> None:
+    def __init__(self, lives: Lives, preemptions: Preemptions, replica: SchedulerTimeline) -> None:
         self._lives, self._replica = lives, replica
         first, self.began_ns, _ = replica.prefill_after(lives.scheduled_ns, lives.first_token_ns)
         last, _, prefilled_ns = replica.prefill_after(lives.last_chunk_ns, lives.first_token_ns)

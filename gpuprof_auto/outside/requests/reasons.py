@@ -6,8 +6,8 @@ import numpy as np
 
 from gpuprof_auto.outside.advice import AFTER_STALLS
 from gpuprof_auto.outside.requests import parts
-from gpuprof_auto.outside.requests.replica import Replica, main_pause, pauses_of
-from gpuprof_auto.outside.requests.served import Served
+from gpuprof_auto.outside.requests.replica import SchedulerTimeline, main_pause, pauses_of
+from gpuprof_auto.outside.requests.served import ServedRequests
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Column
 from gpuprof_auto.outside.words import counted
 from gpuprof_auto.rundir.step_log import UNKNOWN_COUNT
@@ -27,7 +27,9 @@ class Explanation(NamedTuple):
     behind: tuple[str, ...] = ()  # the ids of other requests
 
 
-def explain(served: Served, rows: Column, part: int, until_ns: Column, names_others: bool) -> Explanation:
+def explain(
+    served: ServedRequests, rows: Column, part: int, until_ns: Column, names_others: bool
+) -> Explanation:
     """For requests of one scheduler, each up to its `until_ns`."""
     lives = served.lives[rows]
     replica = served.replicas[int(lives.scheduler[0])]
@@ -60,7 +62,7 @@ def explain(served: Served, rows: Column, part: int, until_ns: Column, names_oth
     return Explanation(None, f"in decode, among {load['running']:,} running requests", advice)
 
 
-def _in_prefill(served: Served, rows: Column) -> Explanation:
+def _in_prefill(served: ServedRequests, rows: Column) -> Explanation:
     lives = served.lives[rows]
     tokens = int(np.median(lives.prompt_tokens - lives.cached_tokens.clip(min=0)))
     prompt = counted(tokens, "token") if tokens > 0 else "the prompt"
@@ -77,7 +79,9 @@ def _in_prefill(served: Served, rows: Column) -> Explanation:
     return Explanation(None, f"in a prefill of {prompt} that was slow for its size", advice)
 
 
-def _queued(served: Served, rows: Column, replica: Replica, names_others: bool) -> Explanation:
+def _queued(
+    served: ServedRequests, rows: Column, replica: SchedulerTimeline, names_others: bool
+) -> Explanation:
     start_ns, end_ns = served.lives.sent_ns[rows], served.began_ns[rows]
     queued_ns = served.parts_ns[parts.QUEUED, rows].sum()
     by_reason = {name: replica.held[name].within(start_ns, end_ns).sum() for name in ("limit", "cache")}
@@ -120,7 +124,7 @@ def _queued(served: Served, rows: Column, replica: Replica, names_others: bool) 
 
 
 def _behind_prefills(
-    served: Served, row: int, start_ns: int, end_ns: int, names_others: bool, reason: str | None
+    served: ServedRequests, row: int, start_ns: int, end_ns: int, names_others: bool, reason: str | None
 ) -> Explanation:
     lives, opening = served.lives, "queued behind" if reason else "behind"
     others, within_ns = served.prefilled_within(int(lives.scheduler[row]), start_ns, end_ns)
@@ -142,7 +146,7 @@ def _behind_prefills(
     )
 
 
-def _in_front_end(served: Served, rows: Column) -> Explanation:
+def _in_front_end(served: ServedRequests, rows: Column) -> Explanation:
     lives = served.lives[rows]
     start_ns, end_ns = np.r_[lives.arrived_ns, lives.left_ns], np.r_[lives.queued_ns, lives.end_ns]
     if lives.front_end[0] != NOT_FOUND:

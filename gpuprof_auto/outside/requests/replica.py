@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.activity import Logged
-from gpuprof_auto.outside.evidence.intervals import Cover
+from gpuprof_auto.outside.evidence.activity import LogActivity
+from gpuprof_auto.outside.evidence.intervals import IntervalSet
 from gpuprof_auto.outside.evidence.steps import DECODE, MIXED, PREFILL, Steps, medians_by
 from gpuprof_auto.outside.requests.lives import NEVER
 from gpuprof_auto.outside.runs.request_log import RequestLog
-from gpuprof_auto.outside.stalls.detect import PAUSES, Reason, Stalled
+from gpuprof_auto.outside.stalls.detect import PAUSES, RankStalls, Reason
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.rundir.requests import HELD_BY
 
@@ -22,17 +22,17 @@ _NONE = np.zeros(0, np.int64)
 Intervals = tuple[Column, Column]
 
 
-class Replica:
+class SchedulerTimeline:
     """On the common clock. Without a step log, it knows only of its scheduler's load and pauses."""
 
     def __init__(
         self,
         scheduler: RequestLog | None,
         zero_ns: int,
-        logged: Logged | None,
-        stalls: Sequence[Stalled],
+        logged: LogActivity | None,
+        stalls: Sequence[RankStalls],
         steps_zero_ns: int,
-        pauses_of_ranks: dict[Reason, Cover],
+        pauses_of_ranks: dict[Reason, IntervalSet],
         now_ns: int,
     ) -> None:
         self.rank = logged.rank if logged else None
@@ -44,14 +44,14 @@ class Replica:
         self.steps = steps = logged.steps if logged else _no_steps()
         done_ns = steps.done_ns + steps_zero_ns
         busy = done_ns - steps.cycle_ns, done_ns
-        self._stalls = self._stalls_by_reason(stalls, Cover(*busy))
+        self._stalls = self._stalls_by_reason(stalls, IntervalSet(*busy))
         if (
             len(steps)
             and now_ns - done_ns[-1] > _SHORTEST_STANDSTILL_NS
             and logged
             and logged.is_standing_still
         ):
-            self._stalls[_STANDSTILL] = Cover(done_ns[-1:], np.array([now_ns]))
+            self._stalls[_STANDSTILL] = IntervalSet(done_ns[-1:], np.array([now_ns]))
         self.stalled = _union(_edges(cover) for cover in self._stalls.values())
         self.busy_or_stalled = _union([busy, _edges(self.stalled)])
         is_prefill = steps.stage == PREFILL
@@ -94,12 +94,12 @@ class Replica:
     def decodes_within(self, start_ns: Column, end_ns: Column) -> Column:
         return np.asarray(np.subtract(*np.searchsorted(self._decodes_done_ns, [end_ns, start_ns], "right")))
 
-    def _held_by(self, reason: str) -> Cover:
+    def _held_by(self, reason: str) -> IntervalSet:
         """While that kept waiting requests out."""
         is_held = (
             self.loads["held_by"] == HELD_BY.index(reason) if self.loads is not None else np.zeros(0, bool)
         )
-        return Cover(self._loads_ns[is_held], np.r_[self._loads_ns, NEVER // 2][1:][is_held])
+        return IntervalSet(self._loads_ns[is_held], np.r_[self._loads_ns, NEVER // 2][1:][is_held])
 
     @property
     def has_queue(self) -> Column:
@@ -124,7 +124,7 @@ class Replica:
         pause = main_pause(self.pauses | self._pauses_of_ranks, start_ns, end_ns, lost_ns[main] / 2)
         return pause if pause and main.cause in ("unknown", "waiting") else main
 
-    def _stalls_by_reason(self, stalls: Sequence[Stalled], busy: Cover) -> dict[Reason, Cover]:
+    def _stalls_by_reason(self, stalls: Sequence[RankStalls], busy: IntervalSet) -> dict[Reason, IntervalSet]:
         found: defaultdict[Reason, list[Intervals]] = defaultdict(list)
         prompts = self.steps[np.isin(self.steps.stage, (PREFILL, MIXED))]
         long_steps = prompts.number[prompts.tokens > np.median(prompts.tokens)] if len(prompts) else _NONE
@@ -140,7 +140,7 @@ class Replica:
             found[reason].append((cover.start_ns[is_idle], cover.end_ns[is_idle]))
         return {reason: _union(intervals) for reason, intervals in found.items()}
 
-    def _placed(self, stalled: Stalled) -> Intervals:
+    def _placed(self, stalled: RankStalls) -> Intervals:
         rows = stalled.rows
         start_ns = (
             np.where(rows["between_steps"], rows["start_ns"], rows["end_ns"] - rows["lost_ns"])
@@ -149,7 +149,7 @@ class Replica:
         return start_ns, start_ns + rows["lost_ns"]
 
 
-def pauses_of(pauses: dict[str, Cover], zero_ns: int) -> dict[Reason, Cover]:
+def pauses_of(pauses: dict[str, IntervalSet], zero_ns: int) -> dict[Reason, IntervalSet]:
     """Those that stop the whole process."""
     found: defaultdict[Reason, list[Intervals]] = defaultdict(list)
     for name, cover in pauses.items():
@@ -159,7 +159,7 @@ def pauses_of(pauses: dict[str, Cover], zero_ns: int) -> dict[Reason, Cover]:
 
 
 def main_pause(
-    pauses: dict[Reason, Cover], start_ns: Column, end_ns: Column, least_ns: float
+    pauses: dict[Reason, IntervalSet], start_ns: Column, end_ns: Column, least_ns: float
 ) -> Reason | None:
     lost_ns = {reason: int(cover.within(start_ns, end_ns).sum()) for reason, cover in pauses.items()}
     return max(
@@ -167,12 +167,12 @@ def main_pause(
     )
 
 
-def _edges(cover: Cover) -> Intervals:
+def _edges(cover: IntervalSet) -> Intervals:
     return cover.start_ns, cover.end_ns
 
 
-def _union(parts: Iterable[Intervals]) -> Cover:
-    return Cover(*map(np.concatenate, zip((_NONE, _NONE), *parts, strict=True)))
+def _union(parts: Iterable[Intervals]) -> IntervalSet:
+    return IntervalSet(*map(np.concatenate, zip((_NONE, _NONE), *parts, strict=True)))
 
 
 def _no_steps() -> Steps:

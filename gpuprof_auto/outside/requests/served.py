@@ -8,22 +8,22 @@ from functools import cached_property
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.activity import Logged
-from gpuprof_auto.outside.evidence.intervals import Cover
+from gpuprof_auto.outside.evidence.activity import LogActivity
+from gpuprof_auto.outside.evidence.intervals import IntervalSet
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.requests.lives import (
     NEVER,
-    Events,
     Lives,
     Preemptions,
+    ProcessRequestEvents,
     ids_by_key,
     join_events,
     keys_of,
 )
-from gpuprof_auto.outside.requests.parts import PARTS, Split
-from gpuprof_auto.outside.requests.replica import Replica, pauses_of
+from gpuprof_auto.outside.requests.parts import PARTS, RequestParts
+from gpuprof_auto.outside.requests.replica import SchedulerTimeline, pauses_of
 from gpuprof_auto.outside.runs.heartbeat import Heartbeat
-from gpuprof_auto.outside.runs.job_ranks import Leaders
+from gpuprof_auto.outside.runs.job_ranks import FirstRanks
 from gpuprof_auto.outside.runs.request_log import RequestLog
 from gpuprof_auto.outside.stalls.blame import StallFinder
 from gpuprof_auto.outside.stalls.detect import Reason
@@ -36,21 +36,21 @@ _SKEW_NS = 10**10  # between the clocks of two hosts
 _LARGEST_JUMP_NS = 10**11
 
 
-class Served:
+class ServedRequests:
     """Times are Unix nanoseconds. The columns go with `lives`."""
 
     def __init__(
-        self, sources: Sources, leaders: Iterable[Logged] = (), finder: StallFinder | None = None
+        self, sources: Sources, leaders: Iterable[LogActivity] = (), finder: StallFinder | None = None
     ) -> None:
         self.logs, self._sources, self._finder = sources.request_logs(), sources, finder or StallFinder()
         self._leaders = {logged.rank.replica: logged for logged in leaders}
-        self.clocks = Clocks(self.logs)
+        self.clocks = HostClocks(self.logs)
         done_ns = [self._zero_of(logged) + int(logged.steps.done_ns[-1]) for logged in self._leaders.values()]
         self.now_ns = min(max([self.clocks.now_ns(), *done_ns]), sources.period.until_ns)
         self.since_ns = max(
             (self.clocks.of(log) + log.whole_since_ns for log in self.logs if log.whole_since_ns), default=0
         )
-        events = [Events(log.events, self.clocks.of(log)) for log in self.logs]
+        events = [ProcessRequestEvents(log.events, self.clocks.of(log)) for log in self.logs]
         self.lives, self.preemptions = join_events(
             events, self.now_ns, max(self.since_ns, sources.period.since_ns)
         )
@@ -58,11 +58,11 @@ class Served:
         self.parts_ns, self.first_parts_ns = np.zeros((2, len(PARTS), count), np.int64)
         self.began_ns, self.prefilled_ns, self.excess_ns = np.zeros((3, count), np.int64)
         self.cause = np.zeros(count, np.int8)
-        self.replicas: dict[int, Replica] = {}
+        self.replicas: dict[int, SchedulerTimeline] = {}
         for index, own in groups(self.lives.scheduler + 1, np.arange(count)):
             replica = self.replicas[index - 1] = self._replica(index - 1)
             for rows in np.array_split(own, len(own) // _BATCH + 1):
-                split = Split(self.lives[rows], self._preemptions_of(rows), replica)
+                split = RequestParts(self.lives[rows], self._preemptions_of(rows), replica)
                 self.parts_ns[:, rows] = parts_ns = split.whole()
                 self.first_parts_ns[:, rows] = split.until_first_token()
                 self.cause[rows], self.excess_ns[rows] = split.causes(parts_ns)
@@ -116,10 +116,10 @@ class Served:
         is_own = np.isin(request, rows)
         return Preemptions(np.searchsorted(rows, request[is_own]), start_ns[is_own], resumed_ns[is_own])
 
-    def _replica(self, index: int) -> Replica:
+    def _replica(self, index: int) -> SchedulerTimeline:
         scheduler = None if index == NOT_FOUND else self.logs[index]
         logged = self._steps_of(scheduler) if scheduler else None
-        return Replica(
+        return SchedulerTimeline(
             scheduler,
             self.clocks.of(scheduler) if scheduler else 0,
             logged,
@@ -129,7 +129,7 @@ class Served:
             self.now_ns,
         )
 
-    def _pauses_of_peers(self, logged: Logged) -> dict[Reason, Cover]:
+    def _pauses_of_peers(self, logged: LogActivity) -> dict[Reason, IntervalSet]:
         found = {}
         for rank, (zero_ns, pauses) in self._finder.pauses.items():
             if rank.replica == logged.rank.replica and zero_ns is not None:
@@ -137,10 +137,10 @@ class Served:
                     found[Reason(reason.cause, f"{reason.detail} on {rank.name}")] = cover
         return found
 
-    def _zero_of(self, logged: Logged) -> int:
+    def _zero_of(self, logged: LogActivity) -> int:
         return self.clocks.of_host(logged.rank.host, logged.zero_unix_ns or 0)
 
-    def _steps_of(self, scheduler: RequestLog) -> Logged | None:
+    def _steps_of(self, scheduler: RequestLog) -> LogActivity | None:
         """Its own, or those of the workers that it started, or else of the only ones that there are."""
         folder, workers = scheduler.process.folder, [one for run in self._sources.runs for one in run.workers]
         own = {rank.replica for rank, process in workers if process.folder == folder}
@@ -154,17 +154,17 @@ class Served:
         return self._leaders.get(replicas.pop()) if len(replicas) == 1 else None
 
 
-def read_served(sources: Sources, only_leaders: bool = False) -> Served:
+def read_served(sources: Sources, only_leaders: bool = False) -> ServedRequests:
     """Without the other ranks, the parts are the same, but a rank that was waited for has no name."""
-    finder, leaders, of_leaders = StallFinder(), Leaders(), []
+    finder, leaders, of_leaders = StallFinder(), FirstRanks(), []
     for logged in sources.logs(only_leaders):
         finder.add(logged)
         if leaders.includes(logged.rank):
             of_leaders.append(logged)
-    return Served(sources, of_leaders, finder)
+    return ServedRequests(sources, of_leaders, finder)
 
 
-class Clocks:
+class HostClocks:
     """One reading of a host's wall clock places all its processes, even if that clock has jumped since."""
 
     def __init__(self, logs: Sequence[RequestLog]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuprof_auto.outside.requests import parts
 from gpuprof_auto.outside.requests.reasons import explain
-from gpuprof_auto.outside.requests.served import Served, between_tokens_ns, first_token_ns
+from gpuprof_auto.outside.requests.served import ServedRequests, between_tokens_ns, first_token_ns
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ms, counted, in_time
 
@@ -32,7 +32,7 @@ class Tail:
     next_step: str | None
 
 
-def tails_of(served: Served) -> Iterator[Tail]:
+def tails_of(served: ServedRequests) -> Iterator[Tail]:
     for measure, times_ns in (
         ("ttft", first_token_ns(served.lives)),
         ("tpot", between_tokens_ns(served.lives)),
@@ -42,7 +42,7 @@ def tails_of(served: Served) -> Iterator[Tail]:
             yield _tail(served, measure, rows[np.argsort(times_ns[rows])])
 
 
-def _tail(served: Served, measure: str, rows: Column) -> Tail:
+def _tail(served: ServedRequests, measure: str, rows: Column) -> Tail:
     """The median request is the mean of the middle tenth, so that its parts add up and none is a fluke."""
     count, lives = len(rows), served.lives
     slowest, middle = rows[: -(count // 100 or 1) - 1 : -1], rows[count * 45 // 100 : count * 55 // 100 + 1]
@@ -87,7 +87,7 @@ def _tail(served: Served, measure: str, rows: Column) -> Tail:
     )
 
 
-def _mean_parts_ns(served: Served, measure: str, rows: Column) -> tuple[Column, Column]:
+def _mean_parts_ns(served: ServedRequests, measure: str, rows: Column) -> tuple[Column, Column]:
     """In the measure's unit, and for a whole request."""
     if measure == "ttft":
         return (served.first_parts_ns[:, rows].mean(axis=1),) * 2

@@ -12,8 +12,9 @@ _MOST_SENTENCES = 5
 
 def requests_text(answer: Requests, shows_tails: bool) -> Iterator[str | Table]:
     yield headline(answer)
-    for tail in answer.tails if shows_tails else ():
-        yield from bullet(tail.sentence, tail.next_step)
+    if shows_tails:
+        for tail in answer.tails:
+            yield from bullet(tail.sentence, tail.next_step)
     advised = {tail.next_step for tail in answer.tails if shows_tails}
     for request in answer.requests[:_MOST_SENTENCES]:
         yield from bullet(

@@ -53,7 +53,7 @@ def absent_ranks(ranks: Iterable[JobRank]) -> list[int]:
     return sorted({number for _, number in every - present})
 
 
-class Leaders:
+class FirstRanks:
     """The first rank seen of each replica stands for it, since the others run the same batches."""
 
     def __init__(self) -> None:

@@ -8,9 +8,9 @@ from gpuprof_auto.outside.runs.processes import Process
 from gpuprof_auto.rundir.records import PhaseBegan, PhaseEnded, WorkerReady
 
 
-def read_phases(log: Process) -> Iterator[Phase]:
-    worker, ends = log.last(WorkerReady), {ended.number: ended for ended in log.every(PhaseEnded)}
-    for began in log.every(PhaseBegan):
+def read_phases(process: Process) -> Iterator[Phase]:
+    worker, ends = process.last(WorkerReady), {ended.number: ended for ended in process.every(PhaseEnded)}
+    for began in process.every(PhaseBegan):
         ended = ends.get(began.number)
         before, after = began.free_bytes, ended.free_bytes if ended else None
         yield Phase(

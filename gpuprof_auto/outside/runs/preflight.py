@@ -7,11 +7,11 @@ from gpuprof_auto.preflight.compare import Preflight, compare_ranks
 from gpuprof_auto.rundir.records import PreflightMeasured, WorkerReady
 
 
-def read_preflight(logs: list[Process], threshold: float) -> Preflight | None:
+def read_preflight(processes: list[Process], threshold: float) -> Preflight | None:
     """A process may learn its rank only after it was measured, or turn out to be no worker."""
     of_workers, of_others = [], []
-    for log in logs:
-        measured, worker = log.last(PreflightMeasured), log.last(WorkerReady)
+    for process in processes:
+        measured, worker = process.last(PreflightMeasured), process.last(WorkerReady)
         if measured and worker:
             of_workers.append(replace(measured, rank=worker.rank.number, world_size=worker.rank.world_size))
         elif measured:

@@ -20,19 +20,18 @@ _Kind = typing.TypeVar("_Kind")
 
 
 @dataclass
-class CaptureLog:
+class RecordedCapture:
     started: records.CaptureStarted
     pieces: list[records.PieceWritten] = field(default_factory=list)
     ended: records.CaptureEnded | None = None
 
 
 @dataclass(frozen=True)
-class WindowLog:
-    index: int
+class ArmedWindow:
     window: Window
     order_id: str | None
     merge: bool
-    captures: list[CaptureLog]
+    captures: list[RecordedCapture]
     closed_because: str | None
 
     @property
@@ -69,19 +68,19 @@ class Process:
     def last(self, kind: type[_Kind]) -> _Kind | None:
         return next(reversed(self.every(kind)), None)
 
-    def windows(self) -> list[WindowLog]:
+    def windows(self) -> list[ArmedWindow]:
         armed = [(record, text) for record in self.every(records.WindowsArmed) for text in record.windows]
         closed = {record.window: record.reason for record in self.every(records.WindowClosed)}
         captures = defaultdict(list)
         for capture in self._captures():
             captures[capture.started.window].append(capture)
         return [
-            WindowLog(index, window, record.request, record.merge, captures[index], closed.get(index))
+            ArmedWindow(window, record.request, record.merge, captures[index], closed.get(index))
             for index, (record, text) in enumerate(armed)
             for window in parse_windows(text)
         ]
 
-    def open_windows(self) -> list[WindowLog]:
+    def open_windows(self) -> list[ArmedWindow]:
         return [window for window in self.windows() if window.is_open]
 
     def steps_written(self, order_id: str) -> int:
@@ -90,12 +89,12 @@ class Process:
         )
         return sum(len(piece.steps) for capture in captures for piece in capture.pieces)
 
-    def _captures(self) -> list[CaptureLog]:
-        by_key: dict[str, CaptureLog] = {}
+    def _captures(self) -> list[RecordedCapture]:
+        by_key: dict[str, RecordedCapture] = {}
         for entry in self.entries:
             match entry:
                 case records.CaptureStarted():
-                    by_key[entry.key] = CaptureLog(entry)
+                    by_key[entry.key] = RecordedCapture(entry)
                 case records.PieceWritten() if entry.capture in by_key:
                     by_key[entry.capture].pieces.append(entry)
                 case records.CaptureEnded() if entry.key in by_key:
@@ -103,8 +102,8 @@ class Process:
         return list(by_key.values())
 
 
-def read_journals(run: RunDirectory) -> list[Process]:
-    return [_read_journal(folder) for folder in run.process_folders()]
+def read_processes(run: RunDirectory) -> list[Process]:
+    return [_read_process(folder) for folder in run.process_folders()]
 
 
 @lru_cache(maxsize=1 << 15)  # journals are read again and again, and ranks say much the same
@@ -112,7 +111,7 @@ def _decoded(line: bytes) -> records.Record | None:
     return decode_record(line)
 
 
-def _read_journal(folder: ProcessFolder) -> Process:
+def _read_process(folder: ProcessFolder) -> Process:
     try:
         *lines, last = read_file(folder.journal).split(b"\n")
     except InputError as error:
@@ -122,7 +121,7 @@ def _read_journal(folder: ProcessFolder) -> Process:
     if bad_lines := sum(record is None for record in found):
         damage.append(f"{folder.journal} is damaged: skipped {counted(bad_lines, 'line')} of {len(found)}")
     # The last line may be cut short by a kill or a full disk, or still being written.
-    log = Process(folder, list(filter(None, [*found, decode_record(last)])), damage)
-    if not log.last(records.ProcessStarted) and os.path.lexists(folder.step_log):
+    process = Process(folder, list(filter(None, [*found, decode_record(last)])), damage)
+    if not process.last(records.ProcessStarted) and os.path.lexists(folder.step_log):
         damage.append(f"{folder.journal} has lost its beginning, so that process may be left out")
-    return log
+    return process

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from dataclasses import dataclass
 
-from gpuprof_auto.outside.evidence.intervals import Cover
+from gpuprof_auto.outside.evidence.intervals import IntervalSet
 from gpuprof_auto.outside.evidence.logged import pauses_by_name
 from gpuprof_auto.outside.runs.processes import Process
 from gpuprof_auto.outside.runs.step_log import StepLog
@@ -17,7 +17,7 @@ class RequestLog:
     events: Column
     ids: Column
     loads: Column
-    pauses: dict[str, Cover]
+    pauses: dict[str, IntervalSet]
     whole_since_ns: int  # before this, records are overwritten
     last_ns: int
 

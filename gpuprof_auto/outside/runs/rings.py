@@ -18,7 +18,7 @@ class Ring:
 
     def __init__(self, file: BinaryIO, region: Region, record: np.dtype, is_trimmed: bool) -> None:
         self._file, self.record = file, record
-        self._has_come_round = region.has_come_round and not is_trimmed
+        self._has_wrapped = region.has_wrapped and not is_trimmed
         file_bytes = os.fstat(file.fileno()).st_size
         self._offset = min(region.offset, file_bytes)
         self._bytes = min(region.used, region.size, file_bytes - self._offset)
@@ -50,7 +50,7 @@ class Ring:
         # The page that is being written holds the newest records, and the oldest.
         latest = self._read(self._place_of(self.pages - 1), 1)
         is_old = latest["start_ns"] <= self._time_of(0)
-        is_old &= self._has_come_round or self._oldest < self.pages  # format 1 does not say
+        is_old &= self._has_wrapped or self._oldest < self.pages  # format 1 does not say
         others = range(pages.start, min(pages.stop, self.pages - 1))
         first = self._place_of(others.start)
         parts = [

@@ -8,7 +8,7 @@ from pathlib import Path
 from gpuprof_auto.errors import InputError
 from gpuprof_auto.outside.runs.job_ranks import JobRank, JobRanks
 from gpuprof_auto.outside.runs.manifest import Manifest, read_manifest
-from gpuprof_auto.outside.runs.processes import Process, read_journals
+from gpuprof_auto.outside.runs.processes import Process, read_processes
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.records import LayersNamed, WorkerReady
 
@@ -32,7 +32,7 @@ class Run:
 
 
 def read_run(directory: RunDirectory, job_ranks: JobRanks) -> Run:
-    run, processes = Run(directory, read_manifest(directory), [], []), read_journals(directory)
+    run, processes = Run(directory, read_manifest(directory), [], []), read_processes(directory)
     readies = [process.last(WorkerReady) for process in processes]
     lone_workers = Counter(ready.rank.label for ready in readies if ready and ready.rank.world_size == 1)
     for process, ready in zip(processes, readies, strict=True):

@@ -97,10 +97,10 @@ class StepLog:
 
     def has_lost(self, kind: str) -> bool:
         """Records that were asked for."""
-        return self.has_come_round(kind) and kind not in self.skipped
+        return self.has_wrapped(kind) and kind not in self.skipped
 
-    def has_come_round(self, kind: str) -> bool:
-        return any(region.has_come_round for region in self.header.regions if region.kind == kind)
+    def has_wrapped(self, kind: str) -> bool:
+        return any(region.has_wrapped for region in self.header.regions if region.kind == kind)
 
 
 def record_type(fields: Fields) -> np.dtype:
@@ -242,7 +242,7 @@ def trim(path: Path, log: StepLog) -> None:
     fields = {kind: ring[0] for kind, ring in RINGS.items()} | {r.kind: r.fields for r in log.header.regions}
     regions = lay_out(
         [
-            Region(kind, 0, len(part), len(part), log.has_come_round(kind), fields.get(kind, {}))
+            Region(kind, 0, len(part), len(part), log.has_wrapped(kind), fields.get(kind, {}))
             for kind, part in parts.items()
         ]
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprof_auto.outside.evidence.activity import Logged, StackSample
+from gpuprof_auto.outside.evidence.activity import LogActivity, StackSample
 from gpuprof_auto.outside.evidence.spans import ON_DEVICE, place_of
 from gpuprof_auto.outside.evidence.steps import DECODE, MIXED, OTHER, PREFILL, UNKNOWN, medians_by
 from gpuprof_auto.outside.runs.job_ranks import JobRank
@@ -57,7 +57,7 @@ _STALL = np.dtype(
 
 
 @dataclass(frozen=True)
-class Stalled:
+class RankStalls:
     """The stalls of one rank that have one reason. There may be a million, so they are a record array."""
 
     rank: JobRank
@@ -79,25 +79,27 @@ class Stalled:
         return detail if span is None else f"{detail}, {place_of(span)}"
 
 
-def detect_stalls(log: Logged) -> list[Stalled]:
+def detect_stalls(log: LogActivity) -> list[RankStalls]:
     """With every delay by prefills, however short: another stall in that time may yet make it long."""
-    stalls = list(_Detector(log.wider or log).stalls())
-    if log.wider:
+    stalls = list(_Detector(log.whole_log or log).stalls())
+    if log.whole_log:
         stalls = [replace(one, rows=one.rows[np.isin(one.rows["step"], log.steps.number)]) for one in stalls]
     return [stalled for stalled in stalls if len(stalled.rows)]
 
 
 class _Detector:
-    def __init__(self, log: Logged) -> None:
+    def __init__(self, log: LogActivity) -> None:
         self._log, self._steps = log, (steps := log.steps)
         began_ns = steps.began_ns
-        step, gap = (began_ns, steps.done_ns), (began_ns - steps.lull_ns, began_ns)
-        self._time_ns = steps.time_ns - log.put_aside.within(*step)
+        step, gap = (began_ns, steps.done_ns), (began_ns - steps.idle_before_ns, began_ns)
+        self._time_ns = steps.time_ns - log.asleep_or_reloading.within(*step)
         # A pause costs nothing while the GPU has work.
-        paused_ns = np.minimum(self._longest_pause_ns(*step, log.cpu_ns), steps.time_ns - steps.tail_ns)
+        paused_ns = np.minimum(
+            self._longest_pause_ns(*step, log.cpu_ns), steps.time_ns - steps.gpu_after_launch_ns
+        )
         unpaused_ns = self._time_ns - paused_ns
         self._expected_ns = expected_times(steps, unpaused_ns)
-        self._gap_ns = steps.lull_ns - log.put_aside.within(*gap)
+        self._gap_ns = steps.idle_before_ns - log.asleep_or_reloading.within(*gap)
         paused_ns = np.minimum(self._longest_pause_ns(*gap), self._gap_ns)
         self._expected_gap_ns = np.nan_to_num(expected_times(steps, self._gap_ns - paused_ns))
         # Before any other step, the program may have been waiting for a request without saying so.
@@ -107,7 +109,7 @@ class _Detector:
         self._is_sparse = np.isnan(self._expected_ns)
         self._expected_ns[self._is_sparse] = unpaused_ns[self._is_sparse]
 
-    def stalls(self) -> Iterator[Stalled]:
+    def stalls(self) -> Iterator[RankStalls]:
         expected_ns, lost_in_gap_ns = self._expected_ns, self._gap_ns - self._expected_gap_ns
         # A rank that starts a step early waits that much longer in it, and loses nothing.
         in_step = is_stall(
@@ -120,11 +122,11 @@ class _Detector:
         yield self._behind_prefills(usual_ns + np.where(in_gap, self._expected_gap_ns, self._gap_ns))
         yield self._beside_chunks(usual_ns)
 
-    def _own(self, rows: Column, in_gap: Column) -> Iterator[Stalled]:
+    def _own(self, rows: Column, in_gap: Column) -> Iterator[RankStalls]:
         steps, has_gap = self._steps, in_gap[rows]
         found = self._records(
             rows,
-            steps.began_ns[rows] - np.where(has_gap, steps.lull_ns[rows], 0),
+            steps.began_ns[rows] - np.where(has_gap, steps.idle_before_ns[rows], 0),
             self._time_ns[rows] + np.where(has_gap, self._gap_ns[rows], 0),
             self._expected_ns[rows] + np.where(has_gap, self._expected_gap_ns[rows], 0),
         )
@@ -164,9 +166,11 @@ class _Detector:
     def _lost_on_device_ns(self, rows: Column) -> Column:
         """After the host had launched the whole step. That is where a GPU waits for another rank's."""
         steps = self._steps
-        stages, usual_share, _ = medians_by(steps.stage, steps.tail_ns / steps.time_ns.clip(min=1))
+        stages, usual_share, _ = medians_by(
+            steps.stage, steps.gpu_after_launch_ns / steps.time_ns.clip(min=1)
+        )
         usual_ns = usual_share[np.searchsorted(stages, steps.stage[rows])] * self._expected_ns[rows]
-        return np.asarray(steps.tail_ns[rows] - usual_ns)
+        return np.asarray(steps.gpu_after_launch_ns[rows] - usual_ns)
 
     def _span_holding(self, rows: Column, lost_ns: Column) -> Column:
         """-1 where no span does."""
@@ -182,7 +186,7 @@ class _Detector:
         holder[step[long]] = spans.name[long]  # the last of a step is its longest
         return np.asarray(holder[rows])
 
-    def _behind_prefills(self, cycle_ns: Column) -> Stalled:
+    def _behind_prefills(self, cycle_ns: Column) -> RankStalls:
         """A decode step whose requests had to wait for the prefills of others."""
         steps = self._steps
         others = np.flatnonzero((steps.stage != PREFILL) & ~steps.is_filler)
@@ -202,7 +206,7 @@ class _Detector:
         found["between_steps"], found["first_step"] = True, steps.number[before + 1]
         return self._stalled(PREFILLS, found[holds_older])
 
-    def _beside_chunks(self, time_ns: Column) -> Stalled:
+    def _beside_chunks(self, time_ns: Column) -> RankStalls:
         steps = self._steps
         decodes = np.flatnonzero(steps.stage == DECODE)
         rows = np.flatnonzero((steps.stage == MIXED) & bool(len(decodes)))
@@ -218,9 +222,9 @@ class _Detector:
         found["duration_ns"], found["expected_ns"] = duration_ns, expected_ns
         return found
 
-    def _stalled(self, reason: Reason, found: Column) -> Stalled:
+    def _stalled(self, reason: Reason, found: Column) -> RankStalls:
         stacks = self._log.stacks if reason.cause == "unknown" else []
-        return Stalled(self._log.rank, reason, found, self._log.zero_unix_ns, stacks)
+        return RankStalls(self._log.rank, reason, found, self._log.zero_unix_ns, stacks)
 
     def _longest_pause_ns(self, start_ns: Column, end_ns: Column, cpu_ns: Column | int = 0) -> Column:
         """Pauses nest, as a collection does in a compilation, so they cannot be added up."""

@@ -129,8 +129,9 @@ class Trace:
 def _spread(by_code: Column, codes: Column) -> Column:
     """`by_code[codes]`, without first making a 64-bit copy of all the codes."""
     mask = np.zeros(len(codes), bool)
-    for batch in batches(len(codes)) if by_code.any() else ():
-        mask[batch] = by_code.take(codes[batch])
+    if by_code.any():
+        for batch in batches(len(codes)):
+            mask[batch] = by_code.take(codes[batch])
     return mask
 
 

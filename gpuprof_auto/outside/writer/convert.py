@@ -10,8 +10,8 @@ from gpuprof_auto.outside.files import check_output
 from gpuprof_auto.outside.graphs.library import GraphLibrary
 from gpuprof_auto.outside.readers.archives import file_on_disk
 from gpuprof_auto.outside.readers.formats import read_trace
+from gpuprof_auto.outside.traces.clip import WHOLE, TimeRange, parse_bound, resolve_window
 from gpuprof_auto.outside.traces.model import Trace
-from gpuprof_auto.outside.traces.window import WHOLE, TimeWindow, parse_bound, resolve_window
 from gpuprof_auto.outside.writer.draw import draw
 from gpuprof_auto.outside.writer.graph_names import add_graph_names
 from gpuprof_auto.outside.writer.json_writer import open_writer
@@ -62,7 +62,7 @@ def convert(
     return Written(output, slices, notes)
 
 
-def write_trace(trace: Trace, output: Path, window: TimeWindow = WHOLE, as_array: bool = False) -> int:
+def write_trace(trace: Trace, output: Path, window: TimeRange = WHOLE, as_array: bool = False) -> int:
     """Returns the number of slices."""
     first_ns, last_ns = trace.time_range_ns()
     shift_ns = 0 if first_ns >= 0 and last_ns < _LATEST_EXACT_NS else -(first_ns // _SECOND_NS * _SECOND_NS)

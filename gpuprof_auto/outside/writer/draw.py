@@ -5,18 +5,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuprof_auto.outside import progress
+from gpuprof_auto.outside.traces.clip import WHOLE, TimeRange, clip
 from gpuprof_auto.outside.traces.columns import NOT_FOUND, Codes, Column, batches, groups
 from gpuprof_auto.outside.traces.launches import Launches, find_launches
 from gpuprof_auto.outside.traces.model import COUNTER, Events, Kind, Trace, args_table
 from gpuprof_auto.outside.traces.tracks import Id
-from gpuprof_auto.outside.traces.window import WHOLE, TimeWindow, clip
 from gpuprof_auto.outside.writer.frames import gpu_frames
 from gpuprof_auto.outside.writer.lanes import separate_overlaps
 
 _ARROW = "ac2g"  # Kineto's name
 
 
-def draw(trace: Trace, window: TimeWindow = WHOLE) -> Iterator[Trace]:
+def draw(trace: Trace, window: TimeRange = WHOLE) -> Iterator[Trace]:
     """In parts that share its tracks, since a raw trace grows to three times its size. Changes `trace`."""
     if not trace.is_raw:
         yield _fit(trace, window)
@@ -29,7 +29,7 @@ def draw(trace: Trace, window: TimeWindow = WHOLE) -> Iterator[Trace]:
     yield from _arrows(trace, find_launches(trace).known())
 
 
-def _fit(trace: Trace, window: TimeWindow) -> Trace:
+def _fit(trace: Trace, window: TimeRange) -> Trace:
     separate_overlaps(trace := clip(trace, window))
     return trace
 
@@ -54,7 +54,7 @@ def _arrows(trace: Trace, launches: Launches) -> Iterator[Trace]:
             yield Trace(ends, kinds, names, trace.tracks)
 
 
-def _queue_counters(trace: Trace, launches: Launches, window: TimeWindow) -> Iterator[Trace]:
+def _queue_counters(trace: Trace, launches: Launches, window: TimeRange) -> Iterator[Trace]:
     """Per GPU: the work that is launched and has not ended, even from before the window."""
     events = trace.events
     last_ns = min(trace.time_range_ns()[1], window.end_ns)

@@ -58,12 +58,12 @@ def test_windows_that_fall_short_or_never_fire_say_why(project):
     ]
     run = project.profile("--capture " + ",".join(windows))
     for line in [
-        "decode:1:min_batch=64 never fired: the largest decode batch was 5",
-        "prefill:1:min_tokens=99 never fired: the largest prefill step had 20 tokens",
-        "mixed:1 never fired: no mixed step ran, only prefill and decode ones",
-        "any:1:start_step=1000 never fired: the last step was number 9",
-        "prefill:3:max_pieces=2 fell short: it reached max_pieces=2",
-        "decode:4:repeat=3 fell short: the run ended after 6 decode steps",
+        "decode:1:min_batch=64 never started: the largest decode batch was 5",
+        "prefill:1:min_tokens=99 never started: the largest prefill step had 20 tokens",
+        "mixed:1 never started: no mixed step ran, only prefill and decode ones",
+        "any:1:start_step=1000 never started: the last step was number 9",
+        "prefill:3:max_pieces=2 got too few steps: it reached max_pieces=2",
+        "decode:4:repeat=3 got too few steps: the run ended after 6 decode steps",
         "1 of its 3 repeats",
     ]:
         assert line in run.stderr
@@ -81,7 +81,7 @@ def test_a_kill_in_mid_capture_keeps_the_earlier_pieces(project):
     project.write("main.py", TOKEN_LOOP, "import os; generate(3); generate(3); os._exit(7)")
     run = project.profile("--capture decode:9", expect=7)
     assert run.trace().steps == [DECODE] * 2
-    assert "decode:9 fell short: the process ended abruptly" in run.stderr
+    assert "decode:9 got too few steps: the process ended abruptly" in run.stderr
 
 
 def test_no_capture_starts_past_max_disk(project):
@@ -142,7 +142,7 @@ def test_torchrun_ranks(project):
 def test_ranks_that_do_not_exist(project):
     project.write("main.py", TOKEN_LOOP, "generate()")
     stderr = project.profile("--capture decode:2 --ranks 4").stderr
-    assert "decode:2 never fired: --ranks names none of the ranks that ran (0)" in stderr
+    assert "decode:2 never started: --ranks names none of the ranks that ran (0)" in stderr
 
 
 def test_two_processes_of_one_rank_both_keep_their_trace(project):

@@ -22,7 +22,8 @@ class Replay:
     """Feeds a trigger, one second an event, and keeps the books that a real recorder would."""
 
     def __init__(self, windows, events, stop_after_steps=False):
-        self.trigger = Trigger(windows)
+        self.trigger = Trigger()
+        self.trigger.arm(windows)
         self.recording, self.steps, self.seen = None, [], []
         self.pieces, self.ended = defaultdict(list), {}
         for now, event in enumerate([*events, None]):
@@ -36,7 +37,7 @@ class Replay:
             self.apply(self.trigger.step_begins(self.steps[-1], now))
             self.seen += self.steps[-1:] * (event != EMPTY)
             if stop_after_steps:
-                self.apply(self.trigger.stop_if_spent(now + 0.5))
+                self.apply(self.trigger.stop_if_complete(now + 0.5))
         assert self.recording is None
 
     def apply(self, actions):
@@ -147,18 +148,20 @@ def decode_steps(trigger, numbers):
 
 
 def test_a_slower_window_waits_for_its_release_each_time():
-    trigger = Trigger(parse_windows("decode:2:slower=2x:repeat=2"))
+    trigger = Trigger()
+    trigger.arm(parse_windows("decode:2:slower=2x:repeat=2"))
     assert decode_steps(trigger, range(1, 5)) == []
-    assert trigger.fired_by(StepRecord(4, "decode", 1, 1), 1.9) == []
-    assert trigger.fired_by(StepRecord(4, "prefill", 1, 9), 5) == []
-    assert len(trigger.fired_by(StepRecord(4, "decode", 1, 1), 2)) == 1
+    assert trigger.captures_released_by(StepRecord(4, "decode", 1, 1), 1.9) == []
+    assert trigger.captures_released_by(StepRecord(4, "prefill", 1, 9), 5) == []
+    assert len(trigger.captures_released_by(StepRecord(4, "decode", 1, 1), 2)) == 1
     trigger.release(0, 0, 7)
     trigger.release(0, 0, 9)  # another rank saw the same slow step
     assert decode_steps(trigger, range(5, 20)) == [[7, 8]] and trigger.awaits_slow_step
 
 
 def test_a_cancelled_window_keeps_its_piece_and_leaves_the_others():
-    trigger = Trigger(parse_windows("decode:1:start_step=9"))
+    trigger = Trigger()
+    trigger.arm(parse_windows("decode:1:start_step=9"))
     live = trigger.arm(parse_windows("decode:50:repeat=3"))
     decode_steps(trigger, [1, 2])
     assert trigger.cancel(live, "stopped") == trigger.cancel(live, "stopped") == []

@@ -40,17 +40,17 @@ PROGRAM = """
         core.enter((scope(None, answer, answer),), 1, argument)  # never left
 
     class Source:
-        stage, is_real, step_begins, step_has_ended = "other", True, ignore, ignore
+        stage, is_counted, step_begins, step_has_ended = "other", True, ignore, ignore
         def describe(self, change, key): return change if change is None else describe | change()
-        def is_real_call(self): return self.is_real
+        def may_be_step(self): return self.is_counted
 
     source, progress, current = Source(), core.Progress(), contextvars.ContextVar("step", default=None)
 
     def steps():
-        core.count_steps(progress, source, current, collections.deque(maxlen=1))
+        core.attach_recorder(progress, source, current, collections.deque(maxlen=1))
         for change in ({}, {"context": late}, {"context": fail}, {"context": answer}, {"stage": token},
                        {"tokens": argument}, {"warmup": argument}):
-            for progress.is_capturing, progress.next_heard in ((True, 0), (False, 2**60)):
+            for progress.is_armed, progress.notify_from_step in ((True, 0), (False, 2**60)):
                 for source.step_begins, source.step_has_ended in itertools.product((answer, fail), repeat=2):
                     with contextlib.suppress(TypeError, ValueError):
                         step = core.begin_step(source, change.copy, key=argument)
@@ -59,8 +59,8 @@ PROGRAM = """
                         core.step_returns(step)
                         step.stop_clock()
                         step.set_device_time(size)
-        progress.next_heard = 0
-        for source.is_real, change in ((False, dict), (True, None), (True, fail)):
+        progress.notify_from_step = 0
+        for source.is_counted, change in ((False, dict), (True, None), (True, fail)):
             with contextlib.suppress(ValueError):
                 core.begin_step(source, change, key=argument)
 

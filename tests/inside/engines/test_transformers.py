@@ -141,3 +141,20 @@ def test_requests_that_queue_are_preempted_and_are_cancelled(project, tiny_llama
     assert (found["c"].cause, found["c"].reason) in (("queued", "limit"), ("queued", "cache"))
     assert found["a"].preemptions + found["b"].preemptions == 1
     assert run.manifest["engine_settings"]["max_requests_per_batch"] == "2"
+
+
+def test_a_model_whose_generate_raised_can_be_freed(project, tiny_llama):
+    project.write(
+        "main.py",
+        f"""
+        import gc, weakref, torch, transformers
+        model = transformers.AutoModelForCausalLM.from_pretrained({str(tiny_llama)!r})
+        try:
+            model.generate(torch.ones(1, 3, dtype=torch.long), no_such_option=1)
+        except ValueError:
+            model = weakref.ref(model)
+        gc.collect()
+        print(model() is None)
+        """,
+    )
+    assert project.profile().stdout == "True\n"

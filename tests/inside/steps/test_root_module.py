@@ -33,7 +33,7 @@ def test_a_window_that_cannot_fire_warns_while_the_program_runs(project):
     project.write("main.py", TRAINING, "import sys; print('the end', file=sys.stderr)")
     during, after = project.profile("--capture decode:5").stderr.split("the end")
     assert "so decode:5 cannot fire: use --capture any:5" in during
-    assert "decode:5 never fired: no decode step ran, only other ones: use --capture any:5" in after
+    assert "decode:5 never started: no decode step ran, only other ones: use --capture any:5" in after
 
 
 def test_positional_and_flat_token_ids(project):

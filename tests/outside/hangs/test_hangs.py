@@ -57,7 +57,7 @@ def test_each_hang_is_named_once_and_long_work_is_no_hang(project):
     )
     assert hangs[0]["where"].startswith("step 21 (decode)") and hangs[0]["where"].endswith("wait_for_a_lock")
     assert "hold_the_gil" in hangs[2]["stack"] and "in barrier instead" in hangs[5]["sentence"]
-    assert "all stuck alike" in hangs[6]["sentence"]
+    assert "all stuck at the same place" in hangs[6]["sentence"]
     assert run.json("status", "--check")["hang"] is None
 
 

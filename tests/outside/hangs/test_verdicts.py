@@ -8,8 +8,8 @@ import pytest
 from msgspec import structs
 
 from gpuprof_auto.outside.evidence.sources import Sources
-from gpuprof_auto.outside.hangs.history import hangs_of, present_hang
-from gpuprof_auto.outside.hangs.record import keep
+from gpuprof_auto.outside.hangs.find import hangs_of, present_hang
+from gpuprof_auto.outside.hangs.record import save_hang
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.rundir.names import Rank
 from gpuprof_auto.rundir.tally import BYTES, ROWS_BYTES, Standstill, pack_state
@@ -51,7 +51,7 @@ def test_a_rank_of_another_host_has_a_minute_to_be_heard(seconds, expected, tmp_
 def test_its_own_launcher_knows_why(tmp_path):
     runs = write_rank(tmp_path / "a", 0, replace(WAITS, seconds=62)), write_rank(tmp_path / "b", 1, None, 62)
     vague = present_hang(Sources(runs))
-    keep(RunDirectory(runs[1]), structs.replace(vague, reason="stopped"))
+    save_hang(RunDirectory(runs[1]), structs.replace(vague, reason="stopped"))
     assert verdict(*runs) == ([1], "stopped")
     assert [hang.reason for hang in hangs_of(Sources(runs))] == ["stopped"]
 
@@ -62,7 +62,7 @@ def test_a_hang_that_follows_another_at_once_is_one_more(tmp_path):
     earlier = structs.replace(
         last, started=last.started - timedelta(seconds=18), ended=last.started + timedelta(seconds=1)
     )
-    keep(RunDirectory(tmp_path), earlier)
+    save_hang(RunDirectory(tmp_path), earlier)
     assert [hang.started for hang in hangs_of(Sources([tmp_path]))] == [earlier.started, last.started]
 
 

@@ -67,7 +67,7 @@ def test_any_period_of_a_real_ring_has_all_its_records(project, steps):
     project.run("sh", "-c", f"{run.stdout}\npython main.py")
     (path,) = project.path.glob("run/processes/*/steps.ring")
     whole, draw = read_step_log(path), random.Random(0)
-    assert whole.has_come_round("steps") == (steps == 9000)
+    assert whole.has_wrapped("steps") == (steps == 9000)
     starts_ns = whole.steps["start_ns"] + whole.header.unix_minus_monotonic_ns
     for _ in range(100):
         first, last = sorted(draw.choices(range(len(starts_ns)), k=2))

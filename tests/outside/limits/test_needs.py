@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from gpuprof_auto.inside.log.model import describe_model
 from gpuprof_auto.outside.limits.config import UnknownModel
 from gpuprof_auto.outside.limits.devices import peaks_of
-from gpuprof_auto.outside.limits.needs import Load, Model, Split
+from gpuprof_auto.outside.limits.needs import Load, Model, Parallelism
 from gpuprof_auto.outside.limits.shape import FAMILIES
 from tests.support.models import QWEN3_8B
 
@@ -81,7 +81,7 @@ def counted(model, ids, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_against_the_real_model(family):
     real = real_model(family)
-    model = Model.of(as_saved(real), Split())
+    model = Model.of(as_saved(real), Parallelism())
     matrices = {n: p.nbytes for n, p in real.named_parameters() if p.squeeze().dim() > 1 and "bias" not in n}
     experts = sum(size for name, size in matrices.items() if ".experts." in name)
     in_layers = sum(size for name, size in matrices.items() if ".layers." in name)
@@ -106,7 +106,7 @@ def test_against_the_real_model(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_what_a_run_records_is_as_good_as_the_config(family):
     found = describe_model(real := real_model(family), None)
-    recorded, given = Model.of(found.config, Split(), found), Model.of(as_saved(real), Split())
+    recorded, given = Model.of(found.config, Parallelism(), found), Model.of(as_saved(real), Parallelism())
     assert recorded.shape == given.shape
     assert recorded.weight_bytes() == pytest.approx(given.weight_bytes(), rel=0.03)  # norms and biases
 
@@ -121,14 +121,14 @@ def test_weights_that_were_made_smaller_on_loading_count_as_they_are():
     real = real_model("llama")
     real.model.layers.to(torch.float8_e4m3fn)
     found = describe_model(real, "fp8_e4m3")
-    precision = Model.of(found.config, Split(), found).precision
+    precision = Model.of(found.config, Parallelism(), found).precision
     assert (precision.mlp, precision.head, precision.cache) == pytest.approx((1, 4, 1), rel=0.01)
     assert precision.arithmetic == "fp8"
 
 
 def test_deepseek_v3_as_its_paper_counts_it():
     config = json.loads(transformers.DeepseekV3Config().to_json_string(use_diff=False))
-    model, embeddings = Model.of(config, Split()), 2 * 129_280 * 7168
+    model, embeddings = Model.of(config, Parallelism()), 2 * 129_280 * 7168
     assert sum(model.weight_bytes()) / 2 + embeddings == pytest.approx(671e9, rel=0.002)
     needs = model.needs(load(1, 1, 1000, True))
     assert needs["attention"].bytes == 1000 * 70_272  # a token's cache takes 70.272 KB
@@ -136,7 +136,7 @@ def test_deepseek_v3_as_its_paper_counts_it():
 
 
 def test_a_batch_reads_the_experts_that_any_of_its_tokens_chose():
-    model, random = Model.of(as_saved(real_model("mixtral")), Split()), np.random.default_rng(0)
+    model, random = Model.of(as_saved(real_model("mixtral")), Parallelism()), np.random.default_rng(0)
     chosen = [len({*np.ravel([random.permutation(8)[:2] for _ in range(5)])}) for _ in range(2000)]
     read = model.needs(load(5, 5, 5, True))["moe"].bytes / model.weight_bytes()[1]
     assert read == pytest.approx(np.mean(chosen) / 8, rel=0.01)
@@ -144,7 +144,7 @@ def test_a_batch_reads_the_experts_that_any_of_its_tokens_chose():
 
 @pytest.mark.parametrize(("ranks", "kv_heads"), [(1, 8), (4, 2), (16, 1)])
 def test_tensor_parallelism_divides_all_but_the_last_kv_head(ranks, kv_heads):
-    needs = Model.of(QWEN3_8B, Split(ranks)).needs(load(1, 1, 100, True))
+    needs = Model.of(QWEN3_8B, Parallelism(ranks)).needs(load(1, 1, 100, True))
     keys_and_values = 36 * 2 * 128 * 4096
     weights = (IN_ITS_LAYERS - 8 * keys_and_values) / ranks + kv_heads * keys_and_values
     assert needs["matmul"].bytes == 2 * weights
@@ -171,7 +171,7 @@ def test_tensor_parallelism_divides_all_but_the_last_kv_head(ranks, kv_heads):
     ],
 )
 def test_quantized_weights(scheme, bits, arithmetic):
-    model = Model.of(QWEN3_8B | {"quantization_config": scheme}, Split())
+    model = Model.of(QWEN3_8B | {"quantization_config": scheme}, Parallelism())
     assert (model.weight_bytes()[0], model.precision.arithmetic) == (IN_ITS_LAYERS * bits / 8, arithmetic)
     assert model.needs(load(1, 1, 1, True))["head"].bytes == 151936 * 4096 * 2
 
@@ -188,7 +188,7 @@ def test_quantized_weights(scheme, bits, arithmetic):
 )
 def test_what_is_not_known_is_not_guessed(change, message):
     with pytest.raises(UnknownModel, match=message):
-        Model.of(QWEN3_8B | change, Split())
+        Model.of(QWEN3_8B | change, Parallelism())
 
 
 def test_a_device_is_known_by_its_whole_name():
@@ -199,4 +199,6 @@ def test_a_device_is_known_by_its_whole_name():
 def test_a_config_of_gemma_3_that_leaves_out_the_defaults():
     sizes = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
     whole = json.loads(transformers.Gemma3TextConfig(**sizes).to_json_string(use_diff=False))
-    assert Model.of({"model_type": "gemma3", "text_config": sizes}, Split()) == Model.of(whole, Split())
+    assert Model.of({"model_type": "gemma3", "text_config": sizes}, Parallelism()) == Model.of(
+        whole, Parallelism()
+    )

@@ -85,13 +85,15 @@ def test_live_captures_take_their_own_options_and_can_be_stopped(project):
         with ThreadPoolExecutor() as pool:
             waiting = pool.submit(run.gpuprof, "capture", "any:9999", expect=3)
             eventually(lambda: list(run.directory.glob("processes/*/recording")))
-            assert "any:9999 is still armed" in run.gpuprof("capture", "any:1", expect=2).stderr
+            assert (
+                "any:9999 is still waiting for its steps" in run.gpuprof("capture", "any:1", expect=2).stderr
+            )
             assert "stopped" in run.gpuprof("stop").stderr
-        assert "any:9999 fell short: it was stopped" in waiting.result().stderr
+        assert "any:9999 got too few steps: it was stopped" in waiting.result().stderr
         assert Trace(Path(waiting.result().stdout.strip())).steps
-        assert "no window is armed" in run.gpuprof("stop").stderr
+        assert "no capture is running or waiting" in run.gpuprof("stop").stderr
 
-        assert "never fired" in run.gpuprof("capture", "mixed:1", "--timeout=0.5", expect=3).stderr
+        assert "never started" in run.gpuprof("capture", "mixed:1", "--timeout=0.5", expect=3).stderr
         assert "WINDOWS" in run.gpuprof("capture", "decod:5", expect=2).stderr
         for path in (run.directory, run.directory / "processes" / "control.jsonl"):
             assert stat.S_IMODE(path.stat().st_mode) & 0o77 == 0
@@ -157,7 +159,7 @@ def test_a_bigger_batch_or_a_prefill_is_not_slow(project):
         """,
     )
     run = project.profile("--step-function __main__:step --capture any:1:slower=50x")
-    assert "never fired: no step took 50" in run.stderr
+    assert "never started: no step took 50" in run.stderr
 
 
 def test_finish_stands_in_for_a_killed_launcher(project):

@@ -145,6 +145,6 @@ def test_a_stall_comes_with_the_dip_in_the_clock_even_from_the_history(tmp_path)
 def test_the_samples_have_a_fixed_size(tmp_path):
     run = RunDirectory(tmp_path)
     for second in range(50_000):
-        samples.keep(run, "a", samples.Sample(second, *[0] * 7))
+        samples.save_sample(run, "a", samples.Sample(second, *[0] * 7))
     seconds = [record[0] for record in samples.RECORD.iter_unpack(samples.read_records(run, "a"))]
     assert seconds == list(range(seconds[0], 50_000)) and 4 * 3600 < len(seconds) < 10 * 3600

@@ -13,7 +13,7 @@ import pytest
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.graphs.library import GraphLibrary
 from gpuprof_auto.outside.hangs.record import Hang, keep
-from gpuprof_auto.outside.history.coverage import cover
+from gpuprof_auto.outside.history.coverage import select_period
 from gpuprof_auto.outside.page.write import write_page
 from gpuprof_auto.outside.report.build import build_report
 from gpuprof_auto.outside.report.limits import Given
@@ -42,7 +42,7 @@ def browser():
 def page_of(browser, tmp_path):
     def write_and_open(path, graph_captures=(), config=None, **keywords):
         sources = Sources([path], GraphLibrary(graph_captures))
-        write_page(tmp_path / "report.html", path.name, *build_report(cover(sources), Given(config)))
+        write_page(tmp_path / "report.html", path.name, *build_report(select_period(sources), Given(config)))
         return opened_in(browser, tmp_path / "report.html", **keywords)
 
     return write_and_open

@@ -103,7 +103,7 @@ typedef struct {
     long long number, start_ns, end_ns, cpu_start_ns, off_cpu_ns, graph_replays;
     unsigned long thread;
     void *task; /* its context, only ever compared */
-    char is_real, is_open, is_captured, is_labelled, stage_code;
+    char is_counted, is_open, is_captured, is_labelled, stage_code;
     int log_number;
     StepRecord *record;
 } Step;

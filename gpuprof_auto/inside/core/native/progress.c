@@ -8,8 +8,8 @@ enum { DESCRIBE, STAGE, IS_REAL_CALL, STEP_BEGINS, STEP_HAS_ENDED, APPEND, DRAFT
 typedef struct {
     PyObject_HEAD
     PyObject *latest;
-    long long count, device_ns, next_heard, off_cpu_ns;
-    char is_idle, is_capturing, are_ends_heard;
+    long long count, device_ns, notify_from_step, off_cpu_ns;
+    char is_idle, is_armed, notifies_every_end;
 } Progress;
 
 static Progress *progress;
@@ -18,7 +18,7 @@ static PyObject *recorder, *current, *ended, *names[NAMES];
 int prepare_progress(void)
 {
     const char *spelt[NAMES] = {
-        "describe", "stage", "is_real_call", "step_begins", "step_has_ended", "append", "drafted",
+        "describe", "stage", "may_be_step", "step_begins", "step_has_ended", "append", "drafted",
     };
     for (int i = 0; i < NAMES; i++)
         if (!(names[i] = PyUnicode_InternFromString(spelt[i])))
@@ -37,7 +37,7 @@ static int call_method(PyObject *owner, int name, void *first, void *second)
     return is_true;
 }
 
-static bool is_heard(long long number) { return progress->is_capturing || number >= progress->next_heard; }
+static bool is_heard(long long number) { return progress->is_armed || number >= progress->notify_from_step; }
 
 static bool follows_a_gap(void)
 {
@@ -64,12 +64,12 @@ static bool start(Step *step, PyObject *description)
     int has_drafts = PySequence_Contains(description, names[DRAFTED]);
     if (has_drafts < 0)
         return false;
-    if (step->is_real)
+    if (step->is_counted)
         step->number = ++progress->count;
-    bool is_plain = step->is_real && !has_drafts && !is_heard(step->number) && !follows_a_gap();
+    bool is_plain = step->is_counted && !has_drafts && !is_heard(step->number) && !follows_a_gap();
     if (!is_plain && call_method(recorder, STEP_BEGINS, step, description) < 0)
         return false;
-    if (step->is_real) {
+    if (step->is_counted) {
         log_step_start(step, progress->is_idle);
         progress->is_idle = false;
         Py_XSETREF(progress->latest, Py_NewRef(step));
@@ -83,7 +83,7 @@ static bool start(Step *step, PyObject *description)
 static PyObject *begin_step(PyObject *module, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
 {
     if (count < 1 || !progress)
-        return PyErr_Format(PyExc_TypeError, "begin_step() takes a source, after count_steps()");
+        return PyErr_Format(PyExc_TypeError, "begin_step() takes a source, after attach_recorder()");
     int may_be = may_be_a_step();
     if (may_be <= 0)
         return may_be ? NULL : Py_NewRef(Py_None);
@@ -115,7 +115,7 @@ static PyObject *end_step(PyObject *module, PyObject *given)
         return NULL;
     log_step_end(step);
     bool was_off_cpu = llabs(step->off_cpu_ns - progress->off_cpu_ns) >= SHORTEST_CPU_WAIT_NS;
-    bool is_plain = !was_off_cpu && !progress->is_capturing && !progress->are_ends_heard;
+    bool is_plain = !was_off_cpu && !progress->is_armed && !progress->notifies_every_end;
     if (!is_plain && call_method(recorder, STEP_HAS_ENDED, step, was_off_cpu ? Py_True : Py_False) < 0)
         return NULL;
     return call_method(ended, APPEND, step, NULL) < 0 ? NULL : Py_NewRef(Py_None);
@@ -126,7 +126,7 @@ static PyObject *step_returns(PyObject *module, PyObject *given)
     Step *step = as_step(given);
     if (!step)
         return NULL;
-    bool is_running = step->is_open && step->is_real;
+    bool is_running = step->is_open && step->is_counted;
     step->is_open = false;
     if (!is_running)
         Py_RETURN_NONE;
@@ -139,7 +139,7 @@ static PyObject *step_returns(PyObject *module, PyObject *given)
     return NULL;
 }
 
-static PyObject *count_steps(PyObject *module, PyObject *args)
+static PyObject *attach_recorder(PyObject *module, PyObject *args)
 {
     PyObject *given[4];
     if (!PyArg_ParseTuple(args, "O!OO!O", &ProgressType, given, given + 1, &PyContextVar_Type, given + 2, given + 3))
@@ -170,17 +170,17 @@ PyTypeObject ProgressType = {
         MEMBER(latest, T_OBJECT),
         MEMBER(count, T_LONGLONG),
         MEMBER(device_ns, T_LONGLONG),
-        MEMBER(next_heard, T_LONGLONG),
+        MEMBER(notify_from_step, T_LONGLONG),
         MEMBER(off_cpu_ns, T_LONGLONG),
         MEMBER(is_idle, T_BOOL),
-        MEMBER(is_capturing, T_BOOL),
-        MEMBER(are_ends_heard, T_BOOL),
+        MEMBER(is_armed, T_BOOL),
+        MEMBER(notifies_every_end, T_BOOL),
         {0},
     },
 };
 
 PyMethodDef progress_functions[] = {
-    {"count_steps", count_steps, METH_VARARGS, NULL},
+    {"attach_recorder", attach_recorder, METH_VARARGS, NULL},
     {"begin_step", FUNCTION(begin_step), METH_FASTCALL | METH_KEYWORDS, NULL},
     {"step_returns", step_returns, METH_O, NULL},
     {"end_step", end_step, METH_O, NULL},

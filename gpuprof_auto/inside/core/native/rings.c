@@ -171,14 +171,14 @@ static PyObject *on_gc(PyObject *module, PyObject *const *args, Py_ssize_t count
 
 /* Without the GIL, which the stepping thread would have to give up twenty times a second. So a sleep
  * that ends far too late shows that the whole process stood still. */
-static PyObject *wait_for_news(PyObject *module, PyObject *args)
+static PyObject *wait_for_message_or_overrun(PyObject *module, PyObject *args)
 {
     const char *path;
-    long long known_size, patience_ns, poll_ns;
+    long long known_size, overrun_after_ns, poll_ns;
     long long size = 0;
     int64_t due_ns = 0, woke_ns = 0;
     int polls;
-    if (!PyArg_ParseTuple(args, "yLLLi", &path, &known_size, &patience_ns, &poll_ns, &polls))
+    if (!PyArg_ParseTuple(args, "yLLLi", &path, &known_size, &overrun_after_ns, &poll_ns, &polls))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
     for (bool has_news = false; !has_news && polls > 0; polls--) {
@@ -188,7 +188,7 @@ static PyObject *wait_for_news(PyObject *module, PyObject *args)
         struct stat file;
         int64_t since_ns = busy_since_ns;
         size = stat(path, &file) == 0 ? file.st_size : 0;
-        has_news = size != known_size || (since_ns && woke_ns - since_ns >= patience_ns) ||
+        has_news = size != known_size || (since_ns && woke_ns - since_ns >= overrun_after_ns) ||
                    woke_ns - due_ns >= SHORTEST_STOP_NS;
     }
     Py_END_ALLOW_THREADS
@@ -203,6 +203,6 @@ PyMethodDef ring_functions[] = {
     {"log_record", log_record, METH_VARARGS, NULL},
     {"log_idleness", log_idleness, METH_NOARGS, NULL},
     {"on_gc", FUNCTION(on_gc), METH_FASTCALL, NULL},
-    {"wait_for_news", wait_for_news, METH_VARARGS, NULL},
+    {"wait_for_message_or_overrun", wait_for_message_or_overrun, METH_VARARGS, NULL},
     {0},
 };

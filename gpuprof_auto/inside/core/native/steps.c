@@ -69,13 +69,13 @@ static bool describe(Step *self, PyObject *description, PyObject *default_stage)
     }
     self->stage_code = stage_code;
     PyObject *warmup = value_of(description, WARMUP, Py_None);
-    int is_real = PyObject_Not(warmup);
+    int is_counted = PyObject_Not(warmup);
     Py_DECREF(warmup);
-    self->is_real = is_real > 0;
+    self->is_counted = is_counted > 0;
     self->is_open = true;
-    if (!self->is_real) /* it would keep the batch alive */
+    if (!self->is_counted) /* it would keep the batch alive */
         Py_CLEAR(self->late_context);
-    return is_real >= 0 && is_size(self->batch_size) && is_size(self->tokens) && is_size(self->context);
+    return is_counted >= 0 && is_size(self->batch_size) && is_size(self->tokens) && is_size(self->context);
 }
 
 Step *new_step(PyObject *given, PyObject *default_stage, PyObject *source)
@@ -219,7 +219,7 @@ PyTypeObject StepType = {
         MEMBER(tokens, T_OBJECT_EX, READONLY),
         MEMBER(context, T_OBJECT_EX, READONLY),
         MEMBER(mode, T_OBJECT_EX, READONLY),
-        MEMBER(is_real, T_BOOL, READONLY),
+        MEMBER(is_counted, T_BOOL, READONLY),
         MEMBER(number, T_LONGLONG, READONLY),
         MEMBER(thread, T_ULONG, READONLY),
         MEMBER(start_ns, T_LONGLONG, READONLY),

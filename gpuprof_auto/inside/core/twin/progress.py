@@ -22,9 +22,9 @@ class Progress:
     device_ns: int = 0  # of the latest step that the device has finished
 
     # What the Recorder hears of, besides warm-up, a step with drafts and one after a long gap.
-    is_capturing: bool = False  # everything, while a window is armed
-    next_heard: int = 0  # the beginning of each step from this number on
-    are_ends_heard: bool = False  # every end
+    is_armed: bool = False  # everything, while a window is armed
+    notify_from_step: int = 0  # the beginning of each step from this number on
+    notifies_every_end: bool = False  # every end
     off_cpu_ns: int = 0  # the end of a step whose `off_cpu_ns` is well beyond this
 
 
@@ -35,7 +35,7 @@ _current: ContextVar[Step | None]
 _ended: deque[Step]
 
 
-def count_steps(
+def attach_recorder(
     progress: Progress, recorder: Any, current: ContextVar[Step | None], ended: deque[Step]
 ) -> None:
     """From now on. `current` gets each step as it begins, and `ended` as it ends."""
@@ -48,14 +48,14 @@ def begin_step(source: Any, /, *args: Any, **kwargs: Any) -> Step | None:
     progress = _progress
     if (outer := _current.get()) is not None and outer.is_open and _is_of_this_task(outer):
         return None
-    if (progress.is_capturing or progress.count + 1 >= progress.next_heard) and not _recorder.is_real_call():
+    if (progress.is_armed or progress.count + 1 >= progress.notify_from_step) and not _recorder.may_be_step():
         return None
     if (description := source.describe(*args, **kwargs)) is None:
         return None
     step, before = Step(description, source.stage, source), progress.latest
-    if step.is_real:
+    if step.is_counted:
         step.number = progress.count = progress.count + 1
-    is_heard = not step.is_real or progress.is_capturing or step.number >= progress.next_heard
+    is_heard = not step.is_counted or progress.is_armed or step.number >= progress.notify_from_step
     if (
         is_heard
         or "drafted" in description
@@ -63,7 +63,7 @@ def begin_step(source: Any, /, *args: Any, **kwargs: Any) -> Step | None:
         or monotonic_ns() - before.end_ns > _LONG_GAP_NS
     ):
         _recorder.step_begins(step, description)
-    if step.is_real:
+    if step.is_counted:
         step.log_start(progress.is_idle)
         progress.latest, progress.is_idle = step, False
     _current.set(step)
@@ -84,7 +84,7 @@ def _is_of_this_task(step: Step) -> bool:
 def step_returns(step: Step) -> None:
     """Its one call has returned."""
     was_open, step.is_open = step.is_open, False
-    if was_open and step.is_real:
+    if was_open and step.is_counted:
         try:
             step.stop_clock()
         finally:
@@ -95,6 +95,6 @@ def end_step(step: Step) -> None:
     """As of when its clock was last stopped."""
     step.log_end()
     was_off_cpu = abs(step.off_cpu_ns - _progress.off_cpu_ns) >= _SHORTEST_CPU_WAIT_NS
-    if was_off_cpu or _progress.is_capturing or _progress.are_ends_heard:
+    if was_off_cpu or _progress.is_armed or _progress.notifies_every_end:
         _recorder.step_has_ended(step, was_off_cpu)
     _ended.append(step)

@@ -138,10 +138,10 @@ def on_gc(phase: str, info: dict[str, int]) -> None:
             [*shield.due]
 
 
-def wait_for_news(
-    path: bytes, known_size: int, patience_ns: int, poll_ns: int, polls: int
+def wait_for_message_or_overrun(
+    path: bytes, known_size: int, overrun_after_ns: int, poll_ns: int, polls: int
 ) -> tuple[int, int]:
-    """Until that file's size changes, or a step or the gap after it has lasted `patience_ns`.
+    """Until that file's size changes, or a step or the gap after it has lasted `overrun_after_ns`.
 
     Returns the polls that are left, and the size. Logs a pause if the whole process stood still meanwhile.
     """
@@ -155,7 +155,7 @@ def wait_for_news(
         polls, size = polls - 1, 0
         with suppress(OSError):
             size = os.stat(path).st_size  # noqa: PTH116 - pathlib would double this thread's cost
-        if busy_since_ns and now_ns() - busy_since_ns >= patience_ns:
+        if busy_since_ns and now_ns() - busy_since_ns >= overrun_after_ns:
             break
     return polls, size
 

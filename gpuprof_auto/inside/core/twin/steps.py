@@ -35,7 +35,7 @@ class Step:
 
     def __init__(self, description: Mapping[str, Any], default_stage: str, source: Any) -> None:
         value_of = description.get
-        self.source, self.is_open, self.is_real = source, True, not value_of("warmup")
+        self.source, self.is_open, self.is_counted = source, True, not value_of("warmup")
         self.thread = get_ident()
         self.stage: str = value_of("stage", default_stage)
         self.batch_size: int | None = value_of("batch_size")
@@ -43,7 +43,7 @@ class Step:
         self.context: int | None = value_of("context")
         self.mode: str | None = value_of("mode")
         if callable(self.context):
-            self._late_context, self.context = self.context if self.is_real else None, None
+            self._late_context, self.context = self.context if self.is_counted else None, None
         if self.stage not in STAGES:
             raise ValueError(f"describe gave a stage other than {', '.join(STAGES)}")
         for size in (self.batch_size, self.tokens, self.context):

@@ -6,12 +6,12 @@ from collections.abc import Container, Iterator
 import msgspec
 
 from gpuprof_auto.outside.evidence.sources import Sources
+from gpuprof_auto.outside.groups import group_by
 from gpuprof_auto.outside.hangs import py_spy, words
 from gpuprof_auto.outside.hangs import record as reasons
-from gpuprof_auto.outside.hangs.position import STANDING, Position, position_of
-from gpuprof_auto.outside.hangs.record import Hang, kept_hangs
-from gpuprof_auto.outside.hangs.verdict import Verdict, judge
-from gpuprof_auto.outside.ranks.peers import partition
+from gpuprof_auto.outside.hangs.position import AT_STANDSTILL, Position, position_of
+from gpuprof_auto.outside.hangs.record import Hang, read_hangs
+from gpuprof_auto.outside.hangs.verdict import HangVerdict, judge
 from gpuprof_auto.outside.runs.heartbeat import SHORTEST_HANG_S, Heartbeat, is_stopped, may_be_alive
 from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.runs.processes import Process
@@ -27,13 +27,11 @@ _Workers = list[tuple[JobRank, Process]]
 def hangs_of(sources: Sources) -> list[Hang]:
     """Oldest first. The launcher of each node tells of a hang, and the one that saw most has the word."""
     found = list(judged_hangs(sources))
-    heartbeats_ns = [
-        Heartbeat.of(process.folder).unix_ns for run in sources.runs for _, process in run.workers
-    ]
-    is_live = _is_live([worker for run in sources.runs for worker in run.workers], time.time_ns())
+    heartbeats_ns = [Heartbeat.of(process.folder).unix_ns for _, process in sources.workers]
+    is_live = _is_live(sources.workers, time.time_ns())
     merged: list[Hang] = []
     for hang in sorted(
-        [*(kept for run in sources.runs for kept in kept_hangs(run.directory)), *found],
+        [*(kept for run in sources.runs for kept in read_hangs(run.directory)), *found],
         key=lambda h: h.reason in reasons.VAGUE_REASONS,
     ):
         if hang.ended is None and not is_live:  # its launcher was killed too
@@ -50,7 +48,7 @@ def hangs_of(sources: Sources) -> list[Hang]:
 
 def present_hang(sources: Sources, reads_stack: bool = True) -> Hang | None:
     """The oldest. Of a rank on another host, its own launcher may know more."""
-    known = () if reads_stack else {group_of(m, log.folder.path.name) for m, log in sources.workers}
+    known = () if reads_stack else {group_of(rank, log.folder.path.name) for rank, log in sources.workers}
     hang = min(
         (one for one in judged_hangs(sources, known) if one.ended is None),
         key=lambda one: one.started,
@@ -58,7 +56,7 @@ def present_hang(sources: Sources, reads_stack: bool = True) -> Hang | None:
     )
     if hang is None or hang.reason not in reasons.VAGUE_REASONS:
         return hang
-    for kept in (kept for run in sources.runs for kept in kept_hangs(run.directory)):
+    for kept in (kept for run in sources.runs for kept in read_hangs(run.directory)):
         if kept.ended is None and _is_same(kept, hang) and kept.reason not in reasons.VAGUE_REASONS:
             return msgspec.structs.replace(kept, since_s=hang.since_s, waiting=hang.waiting)
     return hang
@@ -66,17 +64,17 @@ def present_hang(sources: Sources, reads_stack: bool = True) -> Hang | None:
 
 def judged_hangs(sources: Sources, known: Container[str] = ()) -> Iterator[Hang]:
     """No stack is read for the groups whose hang is `known`."""
-    newest = {rank: process for run in sources.runs for rank, process in run.workers}
+    newest = dict(sources.workers)
     workers = sorted(newest.items(), key=lambda worker: worker[0].order)
-    for group in partition(workers, lambda worker: (worker[0].job, worker[0].group)):
+    for group in group_by(workers, lambda worker: (worker[0].job, worker[0].group)):
         now_ns, heartbeats = time.time_ns(), [Heartbeat.of(process.folder) for _, process in group]
         if not (is_live := _is_live(group, now_ns)):
             now_ns = max(own.unix_ns for own in heartbeats)
         if not any(own.may_be_stuck or (is_live and own.is_silent(now_ns)) for own in heartbeats):
             continue
         positions = [
-            position_of(m, process, sources.step_log_of(process, _READ_S), now_ns, is_live)
-            for m, process in group
+            position_of(rank, process, sources.step_log_of(process, _READ_S), now_ns, is_live)
+            for rank, process in group
         ]
         rank = group[0][0]
         is_whole_job = rank.dp is None or rank.shares_collectives
@@ -95,7 +93,7 @@ def _is_live(workers: _Workers, now_ns: int) -> bool:
     return any(may_be_alive(process.folder, now_ns) for _, process in workers)
 
 
-def _hang(verdict: Verdict, group: str, unseen: list[int], now_ns: int, reads_stack: bool) -> Hang:
+def _hang(verdict: HangVerdict, group: str, unseen: list[int], now_ns: int, reads_stack: bool) -> Hang:
     reason, awaited, waiting = verdict
     first = (awaited or waiting)[0]
     stack = first.stack
@@ -116,7 +114,7 @@ def _hang(verdict: Verdict, group: str, unseen: list[int], now_ns: int, reads_st
         moment(since_ns),
         None,
         False,
-        *words.tell(verdict, where, unseen),
+        *words.describe_hang(verdict, where, unseen),
     )
 
 
@@ -124,7 +122,7 @@ def _stopped_scheduler(sources: Sources, worker: Process, positions: list[Positi
     """Workers that get their batches from the process that started them wait for it between steps."""
     started = worker.last(ProcessStarted)
     if started and all(
-        one.state == STANDING and one.standstill and one.standstill.has_work for one in positions
+        one.state == AT_STANDSTILL and one.standstill and one.standstill.has_work for one in positions
     ):
         for process in (process for run in sources.runs for process in run.others):
             if (pid := process.folder.local_pid) and pid == started.parent_pid and is_stopped(pid):
@@ -133,7 +131,7 @@ def _stopped_scheduler(sources: Sources, worker: Process, positions: list[Positi
 
 
 def _behind_scheduler(scheduler: Process, positions: list[Position], group: str, now_ns: int) -> Hang:
-    hang = _hang(Verdict(reasons.ALL_STUCK, [], positions), group, [], now_ns, reads_stack=False)
+    hang = _hang(HangVerdict(reasons.ALL_STUCK, [], positions), group, [], now_ns, reads_stack=False)
     folder = scheduler.folder
     return msgspec.structs.replace(
         hang,

@@ -20,12 +20,12 @@ class Bound(NamedTuple):
     is_percentage: bool
 
 
-class TimeWindow(NamedTuple):
+class TimeRange(NamedTuple):
     start_ns: int = -_FOREVER_NS
     end_ns: int = _FOREVER_NS
 
 
-WHOLE = TimeWindow()
+WHOLE = TimeRange()
 
 
 def parse_bound(name: str, given: str | float | None) -> Bound | None:
@@ -41,7 +41,7 @@ def parse_bound(name: str, given: str | float | None) -> Bound | None:
     return Bound(Fraction(match[1]), match[2] == "%")
 
 
-def resolve_window(trace: Trace, start: Bound | None, end: Bound | None) -> TimeWindow:
+def resolve_window(trace: Trace, start: Bound | None, end: Bound | None) -> TimeRange:
     """Percentages leave out the counters, which may be sampled long before anything runs."""
     is_activity = trace.where(lambda kind: kind.phase != COUNTER)
     first_ns, last_ns = trace.time_range_ns(is_activity if is_activity.any() else None)
@@ -53,19 +53,19 @@ def resolve_window(trace: Trace, start: Bound | None, end: Bound | None) -> Time
             first_ns + (last_ns - first_ns) * bound.value / 100 if bound.is_percentage else bound.value * 1000
         )
 
-    window = TimeWindow(time_ns(start, 0, -_FOREVER_NS), time_ns(end, 100, _FOREVER_NS))
+    window = TimeRange(time_ns(start, 0, -_FOREVER_NS), time_ns(end, 100, _FOREVER_NS))
     if window != WHOLE and max(window.start_ns, first_ns) >= min(window.end_ns, last_ns):
         raise InputError(
             f"nothing lies in that window: the trace runs from {_us(first_ns)} to {_us(last_ns)} us"
         )
     # A bound beyond the trace is no bound, and need not fit in 64 bits.
-    return TimeWindow(
+    return TimeRange(
         window.start_ns if window.start_ns > first_ns else -_FOREVER_NS,
         window.end_ns if window.end_ns < last_ns else _FOREVER_NS,
     )
 
 
-def clip(trace: Trace, window: TimeWindow) -> Trace:
+def clip(trace: Trace, window: TimeRange) -> Trace:
     """What lasts into the window is cut at its edges."""
     if window == WHOLE:
         return trace

@@ -13,14 +13,14 @@ _MOST_NAMED = 5
 def follow_live_run(path: Path) -> RunDirectory:
     """For the commands that watch or steer a server."""
     from gpuprof_auto.outside.runs.damage import find_damage
-    from gpuprof_auto.outside.runs.processes import read_journals
+    from gpuprof_auto.outside.runs.processes import read_processes
     from gpuprof_auto.outside.runs.restarts import live_run
 
     if (run := live_run(first := RunDirectory(path.absolute()))) == first:
         name_newer_runs([path])
     else:
         say(f"following the live run, {run.path}")
-    warn_of(find_damage(run, read_journals(run)))
+    warn_of(find_damage(run, read_processes(run)))
     return run
 
 
