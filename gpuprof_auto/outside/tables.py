@@ -1,5 +1,6 @@
 """A table of results for the terminal."""
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,9 @@ Cell = str | int | float | None
 
 _WIDEST_TEXT = 70
 _WIDTH = 100
+# A command must be pasted whole, and a number stays with its unit.
+_UNBROKEN = re.compile(r"gpuprof-run --capture \S+|gpuprof (capture|ranks|report|status) .*|\d m?s\b")
+_NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
 @dataclass(frozen=True)
@@ -41,13 +45,13 @@ def bullet(sentence: str, next_step: str | None = None) -> Iterator[str]:
     for mark, text in (("* ", sentence), ("  ", next_step and f"Next: {next_step}")):
         if text:
             yield textwrap.fill(
-                text,
+                _UNBROKEN.sub(lambda found: found[0].replace(" ", _NO_BREAK), text),
                 _WIDTH,
                 initial_indent=mark,
                 subsequent_indent="  ",
                 break_long_words=False,
                 break_on_hyphens=False,
-            )
+            ).replace(_NO_BREAK, " ")
 
 
 def format_cell(cell: Cell) -> str:

@@ -39,3 +39,11 @@ def test_a_path_is_quoted_and_more_folders_are_asked_for_only_if_ranks_are_missi
     (last,) = run.directory.glob("processes/*-1002")
     last.rename(tmp_path / "elsewhere")
     assert f"gpuprof ranks '{run.directory}' (add the folders that hold rank 2)" in next_steps(run)
+
+
+def test_a_command_is_never_wrapped(tmp_path):
+    run = RunFolder(
+        write_ranks(tmp_path / ("a long name " * 9), in_lockstep(stalled(2), np.full((2, 100), 0.5)))
+    )
+    next(run.directory.glob("processes/*-1001")).rename(tmp_path / "elsewhere")
+    assert f"gpuprof ranks '{run.directory}'" in run.gpuprof("report").stdout

@@ -36,9 +36,8 @@ def summarize(run: RunDirectory, manifest: Manifest) -> list[str]:
         *_nsys(run, manifest),
     ]
     if manifest.why_not_native:
-        lines.append(
-            f"the pure-Python core ran, which is slower, and crashes if a step log is cut short: {manifest.why_not_native}"
-        )
+        risk = "is slower, and crashes the program if a step log is cut short"
+        lines.append(f"the pure-Python core ran, which {risk}: {manifest.why_not_native}")
     repeated = ("probe-missing", "capture-failed")
     lines += _latest(
         f"warning: {warning.message} [{warning.name}]"
