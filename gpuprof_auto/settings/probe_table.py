@@ -147,7 +147,9 @@ def read_table(path: Path, package: str | None = None) -> ProbeTable:
         raise InputError(f"cannot read it: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError("it is not UTF-8 text: save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InputError("its values are nested too deeply") from None
+    except ValueError as error:
         raise InputError(str(error)) from None
 
 

@@ -26,7 +26,7 @@ def test_a_table_reads_the_same_from_windows(content, tmp_path):
         (b"version = 1\n[[probe]]\nat = 'a:b'\ncolour = 'red'", "unknown key 'colour': expected name, at"),
         (b"version = 1\n[[probe]]\nat = 3", "at: expected text in quotes"),
         (b"version = 1\n[[probe]]\nat = a:b", "line 3"),
-        (b"version = 1\nx = " + b"[" * 5000, "t.toml"),
+        (b"version = 1\nx = " + b"[" * 5000, "nested too deeply"),
         (TABLE.encode("utf-16"), "save it as UTF-8"),
         (b"#" * (2 << 20), "at most 1048576 bytes"),
     ],

@@ -3,9 +3,9 @@
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.graphs.library import GraphLibrary
 from gpuprof_auto.outside.history.coverage import select_period
+from gpuprof_auto.outside.limits.answer import Given
 from gpuprof_auto.outside.ranks.compare import judge_ranks
 from gpuprof_auto.outside.report.build import build_report
-from gpuprof_auto.outside.report.limits import Given
 from gpuprof_auto.outside.requests.answer import describe_requests
 from gpuprof_auto.outside.requests.served import read_served
 

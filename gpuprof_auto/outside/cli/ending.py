@@ -19,36 +19,39 @@ _HISTORY_S = 1
 _BEFORE_THE_PAGE_S, _AFTER_SIGTERM_S = 2.5, 4  # whoever sent SIGTERM sends SIGKILL next
 
 
-def end_run(
-    run: RunDirectory,
-    returncode: int | None = None,
-    closing: Settings | None = None,
-    got_sigterm: bool = False,
-) -> None:
+def end_run(run: RunDirectory, returncode: int | None = None, closing: Settings | None = None) -> None:
     """`closing` is given when the program has just ended: someone waits, so the page must be quick."""
+    with long_work():
+        if closing and closing.keep_disk_bytes:
+            finish_run(run, returncode, ended=False)  # so that the last captures count
+            with suppress(OSError):
+                make_room(run, closing.keep_disk_bytes)
+        manifest = finish_run(run, returncode)
+        _close_history(run, closing)
+    say_lines(summarize(run, manifest))
+    with long_work():
+        screen = _write_report(run, manifest, closing, got_sigterm=False)
+    _say_report(run, screen)
+
+
+def end_run_after_sigterm(run: RunDirectory, returncode: int | None, closing: Settings) -> None:
+    """A fork does the long work while the page is written, and is stopped if it is not done in time."""
     began_s = time.monotonic()
     with long_work():
-        if got_sigterm:
-            finishing = TimedFork(partial(finish_run, run, returncode))
-            _close_history(run, closing)
-            finishing.has_ended_by(began_s + _BEFORE_THE_PAGE_S)
-            screen = _write_report(run, read_manifest(run), closing, got_sigterm)
-            if finishing.has_ended_by(began_s + _AFTER_SIGTERM_S):
-                manifest = read_manifest(run)
-            else:
-                finishing.stop()
-                manifest = finish_locked_run(run, returncode, writes_traces=False)
+        finishing = TimedFork(partial(finish_run, run, returncode))
+        _close_history(run, closing)
+        finishing.has_ended_by(began_s + _BEFORE_THE_PAGE_S)
+        screen = _write_report(run, read_manifest(run), closing, got_sigterm=True)
+        if finishing.has_ended_by(began_s + _AFTER_SIGTERM_S):
+            manifest = read_manifest(run)
         else:
-            if closing and closing.keep_disk_bytes:
-                finish_run(run, returncode, ended=False)  # so that the last captures count
-                with suppress(OSError):
-                    make_room(run, closing.keep_disk_bytes)
-            manifest = finish_run(run, returncode)
-            _close_history(run, closing)
+            finishing.stop()
+            manifest = finish_locked_run(run, returncode, writes_traces=False)
     say_lines(summarize(run, manifest))
-    if not got_sigterm:
-        with long_work():
-            screen = _write_report(run, manifest, closing, got_sigterm)
+    _say_report(run, screen)
+
+
+def _say_report(run: RunDirectory, screen: str | None) -> None:
     if screen is not None:
         say(f"wrote {run.report}; for the tables: {run.command('report')}\n{screen}")
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NoReturn
 
 from gpuprof_auto.outside.cli.common import keep_libraries_light, say
-from gpuprof_auto.outside.cli.ending import end_run
+from gpuprof_auto.outside.cli.ending import end_run, end_run_after_sigterm
 from gpuprof_auto.outside.files import check_metrics_file, create_private, lock_for_life
 from gpuprof_auto.outside.launch.afterwards import work_afterwards
 from gpuprof_auto.outside.launch.child import Child, exit_like
@@ -93,7 +93,8 @@ def _cannot_start(program: str, reason: str | None) -> NoReturn:
 def _finish(run: RunDirectory, returncode: int, settings: Settings, got_sigterm: bool) -> None:
     try:
         if run.processes.is_dir():
-            end_run(run, returncode, settings, got_sigterm)
+            end = end_run_after_sigterm if got_sigterm else end_run
+            end(run, returncode, settings)
         else:
             say(f"warning: {run.path} is gone, and with it the step logs and captures [cannot-write]")
     except KeyboardInterrupt:

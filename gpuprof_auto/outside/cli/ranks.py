@@ -30,8 +30,8 @@ def ranks(paths: tuple[Path, ...], as_json: bool, **when: str | None) -> None:
     with long_work():
         from gpuprof_auto.outside.evidence.sources import Sources
         from gpuprof_auto.outside.history.coverage import RANKS_AND_REQUESTS_LIMITS, select_period
-        from gpuprof_auto.outside.history.text import describe_lateness
         from gpuprof_auto.outside.ranks.compare import judge_ranks
+        from gpuprof_auto.outside.report.history import describe_lateness
 
         sources = Sources(paths)
         part, _, answer_period, _, history = select_period(

@@ -80,9 +80,9 @@ def report(
         from gpuprof_auto.outside.evidence.sources import Sources
         from gpuprof_auto.outside.graphs.library import GraphLibrary
         from gpuprof_auto.outside.history.coverage import select_period
+        from gpuprof_auto.outside.limits.answer import Given
         from gpuprof_auto.outside.limits.config import read_config
         from gpuprof_auto.outside.report.build import build_report
-        from gpuprof_auto.outside.report.limits import Given
         from gpuprof_auto.outside.report.text import whole_text
 
         given = Given(read_config(model) if model else None, device, peak_gbps, peak_tflops, tp)

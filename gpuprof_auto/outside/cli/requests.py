@@ -44,7 +44,7 @@ def requests(
     with long_work():
         from gpuprof_auto.outside.evidence.sources import Sources
         from gpuprof_auto.outside.history.coverage import RANKS_AND_REQUESTS_LIMITS, select_period
-        from gpuprof_auto.outside.history.text import request_table
+        from gpuprof_auto.outside.report.history import request_table
         from gpuprof_auto.outside.requests.answer import describe_requests
         from gpuprof_auto.outside.requests.served import read_served
         from gpuprof_auto.outside.requests.text import requests_text

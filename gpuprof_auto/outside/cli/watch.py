@@ -36,7 +36,7 @@ def watch(folder: Path, **flags: Any) -> None:
 
     It waits for a live run there, and finishes it when its processes have ended. It never signals them.
     """
-    from gpuprof_auto.outside.cli.ending import end_run
+    from gpuprof_auto.outside.cli.ending import end_run, end_run_after_sigterm
     from gpuprof_auto.outside.monitor.duties import monitoring
     from gpuprof_auto.outside.runs.manifest import read_manifest
     from gpuprof_auto.outside.runs.restarts import live_run
@@ -66,8 +66,10 @@ def watch(folder: Path, **flags: Any) -> None:
         got_sigterm = False
     if _is_live(run):
         say(f"stopped watching; the run goes on. Afterwards: {run.command('finish')}")
+    elif got_sigterm:
+        end_run_after_sigterm(run, None, settings)
     else:
-        end_run(run, closing=settings, got_sigterm=got_sigterm)
+        end_run(run, closing=settings)
 
 
 def _wait_for_end(run: RunDirectory) -> None:

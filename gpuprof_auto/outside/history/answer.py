@@ -10,9 +10,9 @@ from gpuprof_auto.outside.health.answer import Health
 from gpuprof_auto.outside.history.store import Store
 from gpuprof_auto.outside.history.summary import Histogram, StageSums, Summary, quantile_ns
 from gpuprof_auto.outside.period import MINUTE_NS, Period
-from gpuprof_auto.outside.report.stalls import Stall
 from gpuprof_auto.outside.requests.answer import Percentiles, Request
 from gpuprof_auto.outside.runs.job_ranks import FirstRanks
+from gpuprof_auto.outside.stalls.answer import Stall
 from gpuprof_auto.outside.words import as_ms, as_time
 
 _MOST_LISTED = 20

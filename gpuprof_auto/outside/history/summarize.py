@@ -24,18 +24,18 @@ from gpuprof_auto.outside.history.summary import (
     histogram_of,
     worst_of,
 )
+from gpuprof_auto.outside.limits.answer import Given, Limits
 from gpuprof_auto.outside.period import LAST_UNIX_NS, MINUTE_NS, Period
 from gpuprof_auto.outside.ranks.compare import RankEvidence
-from gpuprof_auto.outside.report.limits import Given, Limits
-from gpuprof_auto.outside.report.shares import Condition, as_felt
-from gpuprof_auto.outside.report.stalls import Stall, list_stalls, with_gpu
 from gpuprof_auto.outside.requests.answer import Request, describe_slowest
 from gpuprof_auto.outside.requests.lives import ABORTED, UNFINISHED
 from gpuprof_auto.outside.requests.parts import PARTS
 from gpuprof_auto.outside.requests.served import between_tokens_ns, first_token_ns, read_served
 from gpuprof_auto.outside.runs.job_ranks import FirstRanks
+from gpuprof_auto.outside.stalls.answer import Stall, list_stalls, with_gpu
 from gpuprof_auto.outside.stalls.blame import StallFinder
 from gpuprof_auto.outside.stalls.detect import RankStalls
+from gpuprof_auto.outside.stalls.token_gaps import Condition, as_felt
 from gpuprof_auto.outside.traces.columns import groups
 from gpuprof_auto.settings.windows import STAGES
 

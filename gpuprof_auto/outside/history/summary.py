@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 
 from gpuprof_auto.outside.health.answer import Health
-from gpuprof_auto.outside.report.stalls import Stall
 from gpuprof_auto.outside.requests.answer import Request
+from gpuprof_auto.outside.stalls.answer import Stall
 from gpuprof_auto.outside.traces.columns import Column
 
 MOST_WORST = 3

@@ -30,7 +30,7 @@ from gpuprof_auto.outside.page.stalls import stall_table
 from gpuprof_auto.outside.period import MINUTE_NS
 from gpuprof_auto.outside.report.build import Report
 from gpuprof_auto.outside.report.finding import Moment
-from gpuprof_auto.outside.report.stalls import name_of_cause
+from gpuprof_auto.outside.stalls.answer import name_of_cause
 from gpuprof_auto.outside.words import capitalized, counted
 from gpuprof_auto.settings.windows import STAGES
 

@@ -7,7 +7,7 @@ from gpuprof_auto.outside.page import steps
 from gpuprof_auto.outside.page.blocks import Cell, Link, Section, Table, bar, duration, number, percent
 from gpuprof_auto.outside.report.build import Report, Series
 from gpuprof_auto.outside.report.finding import Moment
-from gpuprof_auto.outside.report.stalls import Stall, name_of_cause
+from gpuprof_auto.outside.stalls.answer import Stall, name_of_cause
 from gpuprof_auto.outside.words import as_ranges, capitalized, in_time
 
 _MOST_ROWS = 200

@@ -28,8 +28,8 @@ from gpuprof_auto.outside.page.work import limit_table
 from gpuprof_auto.outside.report.build import Report, Series
 from gpuprof_auto.outside.report.finding import Moment
 from gpuprof_auto.outside.report.stages import share_of_stage
-from gpuprof_auto.outside.report.stalls import Stall, name_of_cause
 from gpuprof_auto.outside.report.work import one_step_of
+from gpuprof_auto.outside.stalls.answer import Stall, name_of_cause
 from gpuprof_auto.outside.traces.columns import Column, groups
 from gpuprof_auto.outside.words import capitalized
 from gpuprof_auto.settings.windows import STAGES

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpuprof_auto.outside.evidence.activity import TraceActivity
 from gpuprof_auto.outside.evidence.kinds import COMMUNICATION, kind_of_work
+from gpuprof_auto.outside.limits.answer import MEMORY, Limit
 from gpuprof_auto.outside.page.blocks import (
     Bar,
     Cell,
@@ -23,7 +24,6 @@ from gpuprof_auto.outside.page.blocks import (
 from gpuprof_auto.outside.page.plots import as_label, axis, height_of_rows, rows_axis
 from gpuprof_auto.outside.page.short_names import short_names
 from gpuprof_auto.outside.report.build import Report, Series
-from gpuprof_auto.outside.report.limits import MEMORY, Limit
 from gpuprof_auto.outside.report.work import WHOLE_TRACE, Gpu, Kernel, Work, one_step_of
 from gpuprof_auto.outside.words import capitalized
 from gpuprof_auto.settings.windows import STAGES

@@ -16,24 +16,24 @@ from gpuprof_auto.outside.history.answer import History
 from gpuprof_auto.outside.history.changes import Change, find_change
 from gpuprof_auto.outside.history.coverage import AnswerPeriod, Selection
 from gpuprof_auto.outside.history.summary import Summary
-from gpuprof_auto.outside.history.text import change_finding, history_findings
+from gpuprof_auto.outside.limits.answer import Given, Limit, Limits
 from gpuprof_auto.outside.ranks.assessments import Excess
 from gpuprof_auto.outside.ranks.compare import RankEvidence
 from gpuprof_auto.outside.ranks.verdict import Verdict
 from gpuprof_auto.outside.report.costs import CaptureCost, FrontEndPauses, cost_of_capture, front_end_pauses
 from gpuprof_auto.outside.report.finding import Finding, share_of
 from gpuprof_auto.outside.report.findings import find
-from gpuprof_auto.outside.report.limits import Given, Limit, Limits
-from gpuprof_auto.outside.report.shares import Condition, as_felt
+from gpuprof_auto.outside.report.history import change_finding, history_findings
 from gpuprof_auto.outside.report.stages import Stage, describe_stages
-from gpuprof_auto.outside.report.stalls import Stall, StallGroup, group_stalls, list_stalls, with_gpu
 from gpuprof_auto.outside.report.work import Work, describe_work
 from gpuprof_auto.outside.requests.answer import Requests, describe_requests
 from gpuprof_auto.outside.requests.parts import PARTS
 from gpuprof_auto.outside.requests.served import ServedRequests
 from gpuprof_auto.outside.runs.job_ranks import FirstRanks, JobRank
 from gpuprof_auto.outside.runs.manifest import Phase
+from gpuprof_auto.outside.stalls.answer import Stall, StallGroup, group_stalls, list_stalls, with_gpu
 from gpuprof_auto.outside.stalls.blame import StallFinder
+from gpuprof_auto.outside.stalls.token_gaps import Condition, as_felt
 from gpuprof_auto.outside.startup import Startup, read_startup
 from gpuprof_auto.outside.words import name_of_records
 

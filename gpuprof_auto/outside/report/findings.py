@@ -9,17 +9,17 @@ from gpuprof_auto.outside.evidence.roles import Roles
 from gpuprof_auto.outside.evidence.steps import DECODE, Steps
 from gpuprof_auto.outside.hangs.record import Hang
 from gpuprof_auto.outside.health.answer import GpuFault
+from gpuprof_auto.outside.limits.answer import Limit
 from gpuprof_auto.outside.ranks.verdict import SLOW_RANK, Verdict
 from gpuprof_auto.outside.report.costs import FrontEndPauses
 from gpuprof_auto.outside.report.finding import FEWEST_STEPS, Finding, Moment, capture_command, share_of
 from gpuprof_auto.outside.report.host_bound import host_bound
-from gpuprof_auto.outside.report.limits import Limit
-from gpuprof_auto.outside.report.shares import Condition
 from gpuprof_auto.outside.report.stages import Stage, share_of_stage
-from gpuprof_auto.outside.report.stalls import StallGroup, name_of_cause
 from gpuprof_auto.outside.report.time_spent import time_spent
 from gpuprof_auto.outside.report.work import Work, one_step_of
 from gpuprof_auto.outside.requests.tails import Tail
+from gpuprof_auto.outside.stalls.answer import StallGroup, name_of_cause
+from gpuprof_auto.outside.stalls.token_gaps import Condition
 from gpuprof_auto.outside.traces.columns import Column
 from gpuprof_auto.outside.words import as_ranges, capitalized, counted, in_time
 

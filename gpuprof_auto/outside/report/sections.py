@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from gpuprof_auto.outside.groups import group_by
-from gpuprof_auto.outside.history import text as history
+from gpuprof_auto.outside.report import history
 from gpuprof_auto.outside.report.build import Report
 from gpuprof_auto.outside.report.phases import slowest_phases
 from gpuprof_auto.outside.report.stages import Sizes

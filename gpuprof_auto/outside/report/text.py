@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from gpuprof_auto.outside.history import text as history
 from gpuprof_auto.outside.ranks.verdict import SLOW_RANK
-from gpuprof_auto.outside.report import sections
+from gpuprof_auto.outside.report import history, sections
 from gpuprof_auto.outside.report.build import Report
 from gpuprof_auto.outside.requests.text import headline, request_table
 from gpuprof_auto.outside.tables import Table, bullet

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from gpuprof_auto.outside.evidence.kinds import COMMUNICATION
+from gpuprof_auto.outside.limits.answer import MEMORY, Limit
 from gpuprof_auto.outside.report.finding import Finding, capture_command
-from gpuprof_auto.outside.report.limits import MEMORY, Limit
 from gpuprof_auto.outside.report.work import WHOLE_TRACE, Work, one_step_of
 from gpuprof_auto.outside.words import capitalized, in_time
 

@@ -174,7 +174,7 @@ def test_a_describe_function_that_goes_wrong_costs_its_probe_only(project, libra
     project.write("main.py", "import lib, torch; lib.main(); print(torch.autograd._profiler_enabled())")
     run = project.profile("--capture decode:9 --probes probes.toml")
     assert (run.stdout, run.captured()) == ("False\n", [("short", [1])])
-    assert run.warnings.count("probe-failed") == 1 and 'probe the "step" is switched off' in run.stderr
+    assert run.warnings.count("probe-failed") == 1 and 'probe the "step" failed with' in run.stderr
 
 
 def test_instrument_twice_and_uninstrument(project):

@@ -76,5 +76,5 @@ def test_a_missing_package_costs_one_warning_for_all_processes(project):
 def test_a_bad_colour_costs_that_span_only(project, nvtx_listener):
     project.write("main.py", HELPERS.replace('"green"', '"not a colour"'))
     result = project.run("python", "main.py", GPUPROF_NVTX="forward", **nvtx_listener.variables)
-    assert "span forward is switched off" in result.stderr
+    assert "span forward failed with" in result.stderr
     assert [found.name for found in nvtx_listener.ranges()] == ["always"]

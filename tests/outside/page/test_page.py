@@ -14,9 +14,9 @@ from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.graphs.library import GraphLibrary
 from gpuprof_auto.outside.hangs.record import Hang, keep
 from gpuprof_auto.outside.history.coverage import select_period
+from gpuprof_auto.outside.limits.answer import Given
 from gpuprof_auto.outside.page.write import write_page
 from gpuprof_auto.outside.report.build import build_report
-from gpuprof_auto.outside.report.limits import Given
 from gpuprof_auto.rundir.layout import RunDirectory
 from tests.support import simulated_traces
 from tests.support.browser import drawn, launched, opened_in, rows_of, zoomed

@@ -57,7 +57,7 @@ def test_healthy_is_said_only_where_the_waits_can_be_seen(forward, schedule, tmp
     seen = write_ranks(tmp_path / "seen", in_lockstep(forward, schedule))
     assert RunFolder(seen).json("ranks")["verdict"] == "healthy"
     hidden = write_ranks(tmp_path / "hidden", in_lockstep(forward, schedule, shows_waits=False))
-    assert "gpuprof capture" in RunFolder(hidden).gpuprof("ranks", expect=3).stdout
+    assert "--capture any:20" in RunFolder(hidden).gpuprof("ranks", expect=3).stdout
 
 
 def test_three_steps_are_not_enough(forward, schedule, tmp_path):
@@ -119,7 +119,7 @@ def test_nodes_with_their_own_folders_and_clocks_are_one_job(forward, schedule, 
         log.write(tmp_path / f"node{n // 2}", Rank(n, 4, tp=n), f"node{n // 2}", 10 ** (12 + n // 2))
     verdict = judge(tmp_path / "node0", tmp_path / "node1")
     assert slow_ranks(verdict) == [(3, "host")] and verdict.ranks[0].host == "node1"
-    assert "nothing of rank 2-3" in judge(tmp_path / "node0").sentences[0]
+    assert "no step log or trace of ranks 2-3" in judge(tmp_path / "node0").sentences[0]
 
 
 @pytest.mark.parametrize("cause", ["device", "host", "load", None])

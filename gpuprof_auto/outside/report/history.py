@@ -7,7 +7,7 @@ from gpuprof_auto.outside.advice import AFTER_STALLS
 from gpuprof_auto.outside.history.answer import History
 from gpuprof_auto.outside.history.changes import Change
 from gpuprof_auto.outside.report.finding import Finding, Moment, share_of
-from gpuprof_auto.outside.report.stalls import name_of_cause
+from gpuprof_auto.outside.stalls.answer import name_of_cause
 from gpuprof_auto.outside.tables import Table
 from gpuprof_auto.outside.words import capitalized, counted, in_time
 
