@@ -1,7 +1,6 @@
 """What gpuprof-run does. Once the settings are accepted, nothing of ours keeps the program from running."""
 
 import os
-import shlex
 import shutil
 import signal
 from contextlib import suppress
@@ -69,7 +68,7 @@ def _start_profiled(
     if settings.windows:
         say(f"writing to {run.path}; capturing {','.join(map(str, settings.windows))}")
     else:
-        live = shlex.join(["gpuprof", "capture", str(run.path), "decode:5"])
+        live = run.command("capture", "decode:5")
         say(f"writing to {run.path}; to capture at any time: {live}")
     if starts_nsys:
         nsys = nsys_command(environ, run, bool(settings.windows))
