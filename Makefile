@@ -4,6 +4,7 @@ ENGINE_PYTHON ?= python3.11
 TORCH ?= torch==2.13.0
 JOBS ?= 2
 ENGINE_TESTS ?= engines
+TWIN_TESTS ?= $(LOCAL)
 GPU_PYTHON_VERSION ?= 3.12
 GPU_WHEELS ?= isal msgspec nvidia-ml-py nvtx plotly prometheus-client 'importlib-metadata<9'
 
@@ -13,6 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 BUILD_CORE := gpuprof_auto/inside/core/native/build.py
 GPU_SITE := $(abspath .venvs/gpu-site)
+LOCAL := not engines and not gpu and not installs
 PYTEST := $(BIN)/pytest -n $(JOBS) --dist worksteal
 ENGINES := $(patsubst tests/engines/pins/%.txt,.venvs/%/installed,$(wildcard tests/engines/pins/*.txt))
 # Without micromamba, the tests use the nsys on PATH, or skip.
@@ -26,17 +28,20 @@ OF_TORCH := $(addprefix tests/inside/,spans steps capture/test_captures.py captu
 OF_THE_CORE := tests/inside/core tests/inside/log tests/inside/spans/test_wrappers.py \
 	$(addprefix tests/faults/test_of_,concurrency.py mapped_files.py signal_handlers.py)
 
-.PHONY: demo test test-twin test-sanitized test-engines test-gpu test-installs test-versions
+.PHONY: demo test test-slow test-twin test-sanitized test-engines test-gpu test-installs test-versions
 .PHONY: core engines gpu-wheels lint benchmarks soak
 
 demo: .venv/installed-demo
 	$(BIN)/gpuprof-run --capture prefill:2,decode:5 $(BIN)/python examples/serve.py
 
 test: core
-	$(PYTEST)
+	$(PYTEST) -m '$(LOCAL) and not slow'
+
+test-slow: core
+	$(PYTEST) -m '$(LOCAL) and slow'
 
 test-twin: .venv/installed-dev
-	GPUPROF_PURE_PYTHON=1 $(PYTEST) tests/inside tests/faults
+	GPUPROF_PURE_PYTHON=1 $(PYTEST) -m '$(TWIN_TESTS)' tests/inside tests/faults
 
 # Python frees little as it exits, so leaks are left to test_references.py. C++ exceptions need libstdc++.
 test-sanitized: .venv/installed-dev

@@ -39,6 +39,7 @@ def added_to_a_step(folder: Path) -> list[Ratio]:
         Ratio("In place, with our second thread", us["all"] + us["watcher"], us["step"], "us", 0.01),
         Ratio("By the mean, which has the rare work too", us["mean"] + us["watcher"], us["step"], "us", None),
         Ratio("In place, with the twin", twin["all"] + twin["watcher"], twin["step"], "us", 0.045),
+        Ratio("A request is queued, in place", us["queueing"], None, "us"),
         Ratio("Its probes, in a tight loop", small, us["step"], "us", 0.005),
         Ratio(f"Those at batch {LARGE_BATCH}, beside batch 1", large, small, "us", 1.2),
     ]

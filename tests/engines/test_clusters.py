@@ -83,7 +83,8 @@ def ray_cluster(environment, folder):
             node.wait()
 
 
-@pytest.mark.parametrize("engine", ["sglang", pytest.param("vllm", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("engine", SERVERS)
 def test_workers_on_a_running_ray_cluster_get_the_settings(engine, tiny_llama, tmp_path):
     run = RunFolder(tmp_path / "run")
     environment = vllm.environment() if engine == "vllm" else sglang.environment("1.0.1")

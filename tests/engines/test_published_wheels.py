@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from gpuprof_auto.engines import sglang
-from gpuprof_auto.outside.doctor.sources import Sources
+from gpuprof_auto.outside.doctor.sources import SourceCode
 from gpuprof_auto.settings.engine_tables import built_in_tables
 from tests.engines.downloads import SGLANG_VERSIONS, WHEELS, wheel
 
@@ -19,7 +19,7 @@ TABLES = {table.engine: table for table in built_in_tables()}
 @functools.cache
 def sources(engine, version):
     archive = zipfile.ZipFile(wheel(engine, version))
-    return Sources(lambda name: archive.read(name) if name in archive.NameToInfo else None)
+    return SourceCode(lambda name: archive.read(name) if name in archive.NameToInfo else None)
 
 
 def resolves(engine, version, location):

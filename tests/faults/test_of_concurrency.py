@@ -119,6 +119,7 @@ def test_steps_that_overlap_on_an_event_loop_all_count(project, unharmed):
     assert (run.step_logs[0].steps["end_ns"] - run.step_logs[0].steps["start_ns"]).min() >= 2e6
 
 
+@pytest.mark.slow
 def test_two_thousand_children_take_little_disk(project, unharmed):
     project.write(
         "main.py",

@@ -37,6 +37,7 @@ def assert_whole(run):
 
 
 @pytest.mark.parametrize("kind", ["a full disk", "a broken pipe", "a pipe that nobody reads"])
+@pytest.mark.slow
 def test_standard_error_cannot_be_written(project, kind):
     command = [*launcher_command(project, STEPS), "python", "-c", STEP_AND_EXIT]
     with unwritable(kind) as stderr, started(project, *command, stderr=stderr) as launcher:

@@ -58,6 +58,7 @@ JUMPING_CLOCK = """
 
 
 @pytest.mark.parametrize("seconds", [3600, -3600])
+@pytest.mark.slow
 def test_the_wall_clock_jumps_inside_a_capture(project, unharmed, seconds):
     library = project.path / "clock.so"
     subprocess.run(
@@ -82,6 +83,7 @@ def test_the_wall_clock_jumps_inside_a_capture(project, unharmed, seconds):
     assert len(steps) == 21 and steps[-1]["ts"] - steps[0]["ts"] < 600e6
 
 
+@pytest.mark.slow
 def test_the_launcher_as_pid_1_reaps_orphans_and_passes_signals_on(project, unharmed):
     project.write(
         "main.py",
@@ -102,6 +104,7 @@ def test_the_launcher_as_pid_1_reaps_orphans_and_passes_signals_on(project, unha
 
 
 @pytest.mark.parametrize("inner_options", [[], ["-o", "elsewhere"]])
+@pytest.mark.slow
 def test_one_launcher_inside_another(project, inner_options):
     project.write("main.py", TOKEN_LOOP, GENERATE_AND_EXIT)
     run = project.profile("--capture decode:2", "gpuprof-run", *inner_options, "python", "main.py", expect=7)
@@ -112,6 +115,7 @@ def test_one_launcher_inside_another(project, inner_options):
     assert inner.trace().steps == [DECODE] * 2
 
 
+@pytest.mark.slow
 def test_two_runs_start_in_one_folder_at_once(project):
     project.write("main.py", TOKEN_LOOP, "import sys; print(len(generate(int(sys.argv[1]))))")
     one = "gpuprof-run -o same --profile-id id --capture decode:99 python main.py"

@@ -14,6 +14,7 @@ def test_it_ends_abruptly_inside_a_window(project, unharmed, ending):
     assert len(run.timeline.slices("step")) == 6
 
 
+@pytest.mark.slow
 def test_it_execs_itself_inside_a_window(project, unharmed):
     project.write(
         "main.py",
@@ -27,6 +28,7 @@ def test_it_execs_itself_inside_a_window(project, unharmed):
     assert unharmed("--capture decode:3").captured() == [("failed", []), ("complete", [2, 3, 4])]
 
 
+@pytest.mark.slow
 def test_it_raises_inside_a_span_and_sees_its_own_frames(project, unharmed):
     project.write(
         "main.py",

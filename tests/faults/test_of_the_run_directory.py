@@ -89,6 +89,7 @@ def test_an_error_that_nobody_foresaw_is_one_line(project, run):
     assert done.stderr.count("\n") == 1 and "ZeroDivisionError: out of order" in done.stderr
 
 
+@pytest.mark.slow
 def test_no_damage_makes_any_command_raise(project):
     fuzzer = ["python", "-X", "dev", "-m", "tests.faults.damaged_runs", 0, 24]
     outcomes = ast.literal_eval(project.run(*AS_A_USER, *fuzzer, PYTHONPATH=str(ROOT)).stdout)

@@ -93,6 +93,7 @@ def test_an_overlapped_loop_counts_a_prefill_once(project, write_loop):
     assert (long_stalls(report), "host_bound" in kinds(report)) == ([(17, "prefill")], False)
 
 
+@pytest.mark.slow
 def test_one_sync_for_eight_steps_is_no_stall(project, write_loop):
     write_loop("serve([dict(kernels_ms=30)] * 40, ahead=0, reads_every=8)")
     report = project.profile(OPTIONS).json("report")
@@ -109,6 +110,7 @@ def test_a_gpu_that_waits_for_its_host(project, write_loop, batch, words):
     assert (finding["kind"], words in finding["sentence"]) == ("host_bound", True)
 
 
+@pytest.mark.slow
 def test_slower_fires_on_a_slow_gpu_and_not_on_a_slow_launch_that_it_hides(project, write_loop):
     write_loop("""
         calm = [dict(kernels_ms=60)] * 12
@@ -118,6 +120,7 @@ def test_slower_fires_on_a_slow_gpu_and_not_on_a_slow_launch_that_it_hides(proje
     assert status == "complete" and 38 < step <= 44
 
 
+@pytest.mark.slow
 def test_status_gives_the_gpus_time_and_knows_a_hang_between_steps(project, write_loop):
     write_loop("serve([dict(kernels_ms=50)] * 20 + [dict(kernels_ms=60_000)] * 2)")
     with project.serving(OPTIONS) as run:

@@ -82,6 +82,7 @@ def write_engine(project):
         pytest.param([ON_A_GPU], id="gpu", marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.slow
 def test_one_run_names_the_kernels_in_its_graphs(project, write_engine, device):
     write_engine(*device)
     run = project.profile(f"{OPTIONS} --record-graphs")
@@ -95,6 +96,7 @@ def test_one_run_names_the_kernels_in_its_graphs(project, write_engine, device):
     assert (trace["layers"], run.stdout, run.warnings) == (3, "served\n", [])
 
 
+@pytest.mark.slow
 def test_graphs_are_not_recorded_under_the_programs_own_profiler(project, write_engine):
     write_engine(
         gpu_double(),
@@ -106,6 +108,7 @@ def test_graphs_are_not_recorded_under_the_programs_own_profiler(project, write_
     assert not (run.directory / "graph_capture_profile").exists()
 
 
+@pytest.mark.slow
 def test_a_run_needs_no_flag_for_its_limit(project, tiny_llama):
     project.write("main.py", gpu_double(), LOAD, "generate(4, max_new_tokens=8, min_new_tokens=8)")
     report = project.profile("", "python", "main.py", tiny_llama).json("report")

@@ -23,6 +23,7 @@ def stalled(ranks):
 def test_a_live_run_is_asked_for_a_capture(project):
     project.write("main.py", "import torch", STEADY_LOOP.replace("0.001", "0.5 if steps == 50 else 0.001"))
     with project.serving(STEADY_OPTIONS) as live:
+        live.wait_for_steps()
         command = eventually(lambda: re.search(r"gpuprof capture \S+ any:3", next_steps(live)))[0]
         subprocess.run(command, shell=True, check=True, env=clean_environment())
         assert len(live.trace_names) == 1

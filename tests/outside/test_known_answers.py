@@ -116,6 +116,7 @@ def test_odd_traces(convert):
     assert len(convert("kineto/odd/no-rank-no-kernels.json.gz").slices()) == 2467
 
 
+@pytest.mark.slow
 def test_eight_ranks_keep_their_own_arrows(real_traces, tmp_path):
     output = Output(merge_traces(real_traces / "kineto/training-8-ranks", tmp_path / "merged.json"))
     rank_of_slice = """

@@ -40,6 +40,7 @@ DEPLOYMENT = """
 """
 
 
+@pytest.mark.slow
 def test_two_roles_in_one_run_are_captured_merged_and_named_apart(project):
     project.write("probes.toml", TABLE)
     project.write("toy.py", ENGINE)
@@ -60,7 +61,7 @@ def test_two_roles_in_one_run_are_captured_merged_and_named_apart(project):
         f"merged-{name}-{stage}.trace.json.gz": [f"{name}-TP-{n}-{stage}.trace.json.gz" for n in (0, 1)]
         for name, stage in [("both-decode", "DECODE"), ("both-prefill", "EXTEND"), ("one-decode", "DECODE")]
     }
-    assert [member.name for member in Sources([run.directory]).members] in (
+    assert [one.name for one in Sources([run.directory]).ranks] in (
         names := [f"{role} rank {number}" for role, number in ranks],
         names[2:] + names[:2],
     )
@@ -75,7 +76,7 @@ def test_a_server_is_not_compared_with_one_of_the_other_role(folders, tmp_path):
         device = jittered(ms, 200)
         Log(np.full(200, 0.3), device, device=device).write(tmp_path / folder, Rank(role=role))
     sources = Sources([tmp_path])
-    assert {member.name for member in sources.members} == {"prefill rank 0", "decode rank 0"}
+    assert {one.name for one in sources.ranks} == {"prefill rank 0", "decode rank 0"}
     assert not any(rank.slow for rank in judge_ranks(sources).ranks)
 
 
@@ -86,6 +87,6 @@ def test_more_load_on_a_replica_that_shares_experts_is_no_slow_gpu(shares_collec
     logs = [Log(np.full(400, 0.3), device, device=device, columns={"batch_size": size}) for size in batches]
     write_ranks(tmp_path, logs, lambda n, size: Rank(n, size, dp=n, shares_collectives=shares_collectives))
     sources = Sources([tmp_path])
-    assert list(map(len, working_groups(sources.members))) == groups
+    assert list(map(len, working_groups(sources.ranks))) == groups
     causes = [rank.cause for rank in judge_ranks(sources).ranks if rank.slow]
     assert ("device" in causes) == (not shares_collectives)

@@ -51,6 +51,7 @@ def seconds_of(startup):
     return {part["name"]: part["duration_ms"] / 1e3 for part in startup["parts"]}
 
 
+@pytest.mark.slow
 def test_the_parts_of_a_real_start_add_up_and_diff_compares_them(server):
     old, new = (server.profile("--probes probes.toml", LOAD_S=s) for s in ("0.5", "2"))
     startup = old.json("report")["startup"]

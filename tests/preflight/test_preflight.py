@@ -11,6 +11,8 @@ from gpuprof_auto.rundir.names import Rank
 from gpuprof_auto.rundir.records import PreflightMeasured, ProcessStarted, WorkerReady, encode
 from tests.engines.servers import free_port
 
+pytestmark = pytest.mark.slow
+
 TESTS = {"matmul", "increment", "host_to_device", "host_cpu"}
 TORCHRUN = ("torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}

@@ -27,12 +27,14 @@ from gpuprof_auto.inside.probes.scopes import Instrumentation
 
 Function = Callable[..., Any]
 BLOCK_STEPS, STEPS_IN_BLOCKS, ALL_STEPS = 8, 3000, 4500
+QUEUES = "_add_request_to_queue"
 LONGEST_NS = 500_000  # beyond this, the thread had lost its core
 
 now_ns = time.perf_counter_ns
 is_bare, steps, stepped_ns = False, 0, 0
 step_ns: defaultdict[str, int] = defaultdict(int)  # by probed function
 samples: dict[bool, list[dict[str, int]]] = {False: [], True: []}
+queueing_ns: dict[bool, list[int]] = {False: [], True: []}  # of a request that came alone
 latest_calls: dict[str, tuple[Any, ...]] = {}
 decode_batches: dict[int, Any] = {}  # by size, as they were before their step
 empty_functions: dict[str, Function] = {}  # each with the wrappers of the real one
@@ -67,6 +69,8 @@ def between_steps(run_batch: Function) -> Function:
             steps % BLOCK_STEPS > 1 and steps < STEPS_IN_BLOCKS
         ):  # the first of a block is part one kind, part the other
             samples[is_bare].append({**step_ns, "all": sum(step_ns.values()), "step": now_ns() - stepped_ns})
+        if QUEUES in step_ns and len(batch.reqs) == 1:
+            queueing_ns[is_bare].append(step_ns[QUEUES])
         step_ns.clear()
         steps, stepped_ns = steps + 1, now_ns()
         is_bare = steps // BLOCK_STEPS % 2 == 1 and steps < STEPS_IN_BLOCKS
@@ -105,6 +109,7 @@ def write_result() -> None:
     watcher_ns = time.clock_gettime_ns(watcher_clock) - watcher_began_ns
     result = {name: median_ns(name, False) - median_ns(name, True) for name in samples[False][-1]}
     result["step"] = median_ns("step", True)
+    result["queueing"] = statistics.median(queueing_ns[False]) - statistics.median(queueing_ns[True])
     result["mean"] = mean_ns(False) - mean_ns(True)
     result["watcher"] = watcher_ns / (ALL_STEPS - STEPS_IN_BLOCKS)
     names, sizes = result.keys() & empty_functions.keys(), (1, max(decode_batches))

@@ -129,6 +129,7 @@ def test_a_torch_without_the_private_calls_uses_the_public_ones(project):
     assert (run.captured(), run.warnings) == ([("complete", [2, 3]), ("complete", [4, 5])], [])
 
 
+@pytest.mark.slow
 def test_torchrun_ranks(project):
     project.write("main.py", TOKEN_LOOP, "torch.distributed.init_process_group('gloo'); generate()")
     torchrun = ["torchrun", "--nproc-per-node=3", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -145,6 +146,7 @@ def test_ranks_that_do_not_exist(project):
     assert "decode:2 never started: --ranks names none of the ranks that ran (0)" in stderr
 
 
+@pytest.mark.slow
 def test_two_processes_of_one_rank_both_keep_their_trace(project):
     project.write("main.py", TOKEN_LOOP, "import sys; generate(batch=int(sys.argv[1]))")
     run = project.profile("--capture decode:1", "sh", "-c", "python main.py 1; python main.py 3")

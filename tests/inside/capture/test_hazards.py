@@ -50,6 +50,7 @@ def test_no_piece_starts_inside_an_operator_that_the_last_one_recorded(project):
     assert run.captured() == [("complete", [1, 2, 3, 4]), ("complete", [7, 8])]
 
 
+@pytest.mark.slow
 def test_a_gloo_send_may_be_awaited_after_the_capture(project):
     project.write(
         "main.py",
@@ -91,6 +92,7 @@ def test_we_wait_while_another_profiler_runs_and_it_gets_our_spans(project):
     assert Trace(project.path / "theirs.json").steps[1:] == [DECODE] * 2
 
 
+@pytest.mark.slow
 def test_we_stand_aside_from_the_warm_up_of_a_profiler_that_starts(project):
     project.write(
         "main.py",
@@ -138,6 +140,7 @@ def test_a_profiler_on_another_thread_is_held_until_ours_has_stopped(project):
 
 
 @pytest.mark.skipif(version("torch").startswith("2.5."), reason="this Kineto cannot be taken over")
+@pytest.mark.slow
 def test_a_profiler_on_another_thread_wins_if_ours_is_blocked(project):
     project.write("main.py", TOKEN_LOOP, PROFILING_THREAD, "thread.join(); decode(); decode()")
     run = project.profile("--capture decode:2:repeat=2", **STRICT_MALLOC)
@@ -220,6 +223,7 @@ def test_a_child_forked_after_a_capture_exits_as_usual(project):
 
 
 @pytest.mark.parametrize("options", ["", "--span torch.nn:Module.__call__ --step-function __main__:generate"])
+@pytest.mark.slow
 def test_the_programs_own_profiler_with_stacks(project, options):
     project.write(
         "main.py",

@@ -48,6 +48,7 @@ def test_the_loaded_version_decides(project, name, source, has_started, interpos
     assert project.run("python", "ask.py", has_started, **loaded).stdout.startswith(answer)
 
 
+@pytest.mark.slow
 def test_a_window_is_refused_and_a_live_capture_too_unless_forced(project):
     hip = library(project, "libamdhip64.so", HIP_720)
     serve = f"""

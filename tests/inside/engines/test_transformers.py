@@ -10,6 +10,8 @@ from tests.support import transformers_programs as programs
 from tests.support.answers import requests_of
 from tests.support.programs import RunFolder, clean_environment
 
+pytestmark = pytest.mark.slow
+
 
 def test_generate(project, tiny_llama):
     programs.check_generate(project, tiny_llama)

@@ -178,6 +178,7 @@ def test_a_full_disk_is_a_warning(project):
     assert "cannot be reserved: [Errno 28] No space left on device [no-step-log]" in result.stderr
 
 
+@pytest.mark.slow
 def test_pauses_and_the_stack_of_an_overrun(project):
     project.write(
         "main.py",

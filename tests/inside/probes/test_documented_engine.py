@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 PAGE = Path(__file__).parents[3] / "docs" / "architecture.md"
 SERVE = """
     import torch
@@ -16,6 +18,7 @@ SERVE = """
 """
 
 
+@pytest.mark.slow
 def test_it_works_from_an_option_and_from_the_entry_point(project):
     *files, pyproject = re.findall(r"```\w+\n(.*?)```", PAGE.read_text(), re.DOTALL)
     for name, text in zip(("engine.py", "probes.toml", "hooks.py"), files, strict=True):

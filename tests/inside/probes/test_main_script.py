@@ -51,6 +51,7 @@ SCRIPT = """
         ("__main__", "app/serve.py forkserver"),
     ],
 )
+@pytest.mark.slow
 def test_functions_and_methods_of_the_script(project, module, command):
     project.write("app/serve.py", SCRIPT)
     options = f"--capture decode:9 --step-function {module}:step --span {module}:Engine.forward"

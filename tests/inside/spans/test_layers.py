@@ -4,6 +4,7 @@ from tests.support import transformers_programs
 from tests.support.snippets import DECODE, TOKEN_LOOP
 
 
+@pytest.mark.slow
 def test_paths_down_to_the_depth(project, tiny_llama):
     project.write("main.py", transformers_programs.LOAD, "generate(4)")
     spans = project.profile("--capture decode:1 --layers 4", "python", "main.py", tiny_llama).trace().spans
@@ -90,6 +91,7 @@ COMPILED = """
     ],
     ids=["whole", "by block"],
 )
+@pytest.mark.slow
 def test_no_new_graph_break_and_no_recompilation(project, compiling, spans, fullgraph):
     project.write("main.py", COMPILED.replace("FULLGRAPH", str(fullgraph)).replace("COMPILE", compiling))
     bare = project.run("python", "main.py").stdout

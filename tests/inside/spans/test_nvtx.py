@@ -62,6 +62,7 @@ def test_endless_names_do_not_fill_nvtxs_string_table(project, nvtx_listener):
     assert (len(names), len(set(names)), names[0], names[-1]) == (5000, 4097, "request 0", "request #")
 
 
+@pytest.mark.slow
 def test_a_missing_package_costs_one_warning_for_all_processes(project):
     project.write("hidden/nvtx.py", "raise ImportError('no nvtx here')")
     project.write("main.py", TOKEN_LOOP, "generate()")

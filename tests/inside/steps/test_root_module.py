@@ -66,6 +66,7 @@ def test_a_step_function_replaces_it(project):
     assert run.manifest["ranks"][0]["steps"] == {"decode": 1}
 
 
+@pytest.mark.slow
 def test_fx_torchscript_export_and_pickling_still_work(project):
     project.write(
         "main.py",

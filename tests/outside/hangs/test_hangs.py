@@ -5,6 +5,8 @@ import os
 import signal
 import time
 
+import pytest
+
 from tests.support.gpu_double.server import OVERLAP, SYNC, SYNC_IN_STEP
 from tests.support.hangs import Case, by_replica, culprits_of, hanging
 from tests.support.programs import RunFolder, eventually
@@ -35,6 +37,7 @@ NO_HANGS = [
 ]
 
 
+@pytest.mark.slow
 def test_each_hang_is_named_once_and_long_work_is_no_hang(project):
     with hanging(project, HANGS + NO_HANGS) as run:
         eventually(lambda: (run.directory / "run.json").exists() and len(run.manifest["hangs"]) >= len(HANGS))
@@ -88,6 +91,7 @@ COLLECTIVE = """
 STEPS = "--step-function __main__:step=decode"
 
 
+@pytest.mark.slow
 def test_a_hang_across_two_folders_while_it_lasts_and_afterwards(project):
     project.write("main.py", RANK)
     project.write("distributed.py", COLLECTIVE)
@@ -110,6 +114,7 @@ def test_a_hang_across_two_folders_while_it_lasts_and_afterwards(project):
     assert finding["sentence"].startswith("Hang at") and "rank 1 is blocked in Python" in finding["sentence"]
 
 
+@pytest.mark.slow
 def test_a_run_without_a_launcher_that_was_killed_in_a_hang(project):
     project.write("main.py", RANK)
     project.write("distributed.py", COLLECTIVE)

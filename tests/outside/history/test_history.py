@@ -162,6 +162,7 @@ def test_a_lasting_change_is_a_finding(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_launcher_counts_every_step_of_a_log_that_comes_round(project):
     project.write("main.py", STEADY_LOOP.replace("0.001", "0.002"))
     with project.serving(f"{STEADY_OPTIONS} --step-log-size 1MB") as live:

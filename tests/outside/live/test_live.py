@@ -49,6 +49,7 @@ def steps_by_rank(run, request):
     return [[step["number"] for step in capture["steps"]] for capture in captures]
 
 
+@pytest.mark.slow
 def test_status_shows_the_rates_and_where_a_hang_is(project):
     project.write("main.py", SERVER, ALONE)
     with project.serving(f"{STEPS} --capture mixed:3") as run:
@@ -71,6 +72,7 @@ def test_status_shows_the_rates_and_where_a_hang_is(project):
     assert "no worker" in run.gpuprof("capture", "decode:1", expect=2).stderr
 
 
+@pytest.mark.slow
 def test_live_captures_take_their_own_options_and_can_be_stopped(project):
     project.write("main.py", SERVER, ALONE)
     with project.serving(STEPS) as run:
@@ -114,6 +116,7 @@ def test_garbage_in_the_control_file_is_skipped(project):
     assert (ended.returncode, ended.warnings) == (0, ["bad-control"])
 
 
+@pytest.mark.slow
 def test_two_ranks_capture_the_same_steps_and_a_frozen_one_is_named(project):
     project.write("main.py", SERVER, TWO_RANKS)
     with project.serving(STEPS, GLOO_SOCKET_IFNAME="lo") as run:
@@ -133,6 +136,7 @@ def test_two_ranks_capture_the_same_steps_and_a_frozen_one_is_named(project):
 
 
 @pytest.mark.parametrize(("ending", "ranks"), [(ALONE, 1), (TWO_RANKS, 2)], ids=["alone", "two ranks"])
+@pytest.mark.slow
 def test_a_slow_step_fires_its_window_on_the_whole_group(project, ending, ranks):
     project.write("main.py", SERVER, ending)
     with project.serving(f"{STEPS} --capture any:3:slower=40x", GLOO_SOCKET_IFNAME="lo") as run:

@@ -58,6 +58,7 @@ def test_status_capture_and_stop_follow_the_live_run(project, first):
     assert "2 newer runs" in ended.stderr and str(live) in ended.stderr
 
 
+@pytest.mark.slow
 def test_a_first_run_that_is_still_live_keeps_its_folder(project):
     with restarted(project) as (pid, begin), restarted(project) as (_, begin_second):
         run = RunFolder(project.path / "run")
@@ -69,6 +70,7 @@ def test_a_first_run_that_is_still_live_keeps_its_folder(project):
         assert str(newer_runs(run)[0]) in run.gpuprof("status").stderr
 
 
+@pytest.mark.slow
 def test_the_other_commands_use_the_first_run_and_name_the_newer(project, first):
     commands = [
         ("report", "--json"),

@@ -240,6 +240,7 @@ def test_bad_input(project, arguments, message):
     assert len(list(project.path.iterdir())) == 3 and (project.path / "a-TP-0.json").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_the_merges_of_a_run_are_one_per_capture_and_stage(project):
     project.write("main.py", TOKEN_LOOP, "import os; generate(1 if os.environ['RANK'] == '2' else 6)")
     ranks = ("sh", "-c", "for n in 0 1 2; do RANK=$n WORLD_SIZE=3 python main.py; done")

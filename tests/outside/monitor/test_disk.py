@@ -36,6 +36,7 @@ def test_the_oldest_runs_give_way_and_the_users_files_stay(project):
     )
 
 
+@pytest.mark.slow
 def test_a_live_run_and_one_in_another_folder_stay(project):
     project.write("main.py", STEADY_LOOP)
     apart = run_in(project, "-o apart")
@@ -50,6 +51,7 @@ def test_a_live_run_and_one_in_another_folder_stay(project):
     assert run_in(project, f"-o {live.directory}").parent == live.directory
 
 
+@pytest.mark.slow
 def test_the_oldest_captures_give_way_while_the_program_runs(project):
     project.write("main.py", "import torch", STEADY_LOOP)
     with project.serving(f"{STEADY_OPTIONS} --keep-disk 1kB --capture decode:2:repeat=3") as live:

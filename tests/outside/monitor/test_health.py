@@ -60,6 +60,7 @@ def test_a_gpu_that_cannot_be_found_costs_one_warning(project, tmp_path):
     assert (run.returncode, run.warnings) == (0, ["no-gpu-health"])
 
 
+@pytest.mark.slow
 def test_a_driver_that_crashes_leaves_the_metrics(project):
     project.write("main.py", ON_THE_DOUBLE, STEADY_LOOP)
     library = project.write("library/pynvml.py", "import ctypes\ndef nvmlInit(): ctypes.string_at(0)")

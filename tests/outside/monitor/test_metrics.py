@@ -87,6 +87,7 @@ def test_the_file_is_fresh_whole_and_never_counts_back(project):
     assert (seen[1][("live",)], seen[-1][("live",)], file.stat().st_mode & 0o777) == (1, 0, 0o644)
 
 
+@pytest.mark.slow
 def test_a_stopped_program_is_a_hang(project):
     project.write(
         "main.py", STEADY_LOOP.replace("time.sleep(0.001)", "time.sleep(0.001 if steps < 50 else 999)")
@@ -133,6 +134,7 @@ def listening(*command):
 
 
 @needs_prometheus
+@pytest.mark.slow
 def test_every_query_of_the_examples_has_an_answer(project, late_rank, tmp_path):
     (folder := tmp_path / "textfiles").mkdir()
     served = summarized(ScriptedServer().warm_up().write(tmp_path / "served"))

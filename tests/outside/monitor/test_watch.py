@@ -74,6 +74,7 @@ def test_a_bad_variable_does_not_stop_the_engine(project):
     assert done.stdout == "served\n" and "runs unprofiled" in done.stderr and "GPUPROF_CAPTURE" in done.stderr
 
 
+@pytest.mark.slow
 def test_watch_does_the_launchers_work(project, server):
     run, file = RunFolder(project.path / "run"), project.path / "m.prom"
     with started(project, "gpuprof", "watch", "run", "--metrics-file", file) as watch:
@@ -90,6 +91,7 @@ def test_watch_does_the_launchers_work(project, server):
     assert (run.directory / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_a_restarted_server_gets_a_new_run_which_watch_waits_for(project):
     project.write("engine.py", ENGINE)
     steps = "import engine, time\nfor _ in range(5): engine.step()\ntime.sleep(1.5)"
@@ -109,6 +111,7 @@ def test_a_restarted_server_gets_a_new_run_which_watch_waits_for(project):
     assert not second.exists()
 
 
+@pytest.mark.slow
 def test_watch_tells_of_a_hang_and_the_examples_probe_fails_only_then(project, server):
     example = yaml.safe_load((Path(__file__).parents[3] / "examples/monitoring/kubernetes.yaml").read_text())
     pod, run = example["spec"]["template"]["spec"], RunFolder(project.path / "run")
@@ -133,6 +136,7 @@ def test_watch_tells_of_a_hang_and_the_examples_probe_fails_only_then(project, s
         assert "Hang since" in said and "the run goes on" in said and program.poll() is None
 
 
+@pytest.mark.slow
 def test_after_sigterm_what_does_not_fit_is_left_to_finish(project):
     project.write("main.py", "import torch", STEADY_LOOP)
     with project.serving(f"{STEADY_OPTIONS} --capture decode:2:start_step=500") as live:

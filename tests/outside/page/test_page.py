@@ -12,7 +12,7 @@ import pytest
 
 from gpuprof_auto.outside.evidence.sources import Sources
 from gpuprof_auto.outside.graphs.library import GraphLibrary
-from gpuprof_auto.outside.hangs.record import Hang, keep
+from gpuprof_auto.outside.hangs.record import Hang, save_hang
 from gpuprof_auto.outside.history.coverage import select_period
 from gpuprof_auto.outside.limits.answer import Given
 from gpuprof_auto.outside.page.write import write_page
@@ -147,7 +147,7 @@ def test_a_freeze_of_one_rank_shows_in_its_row_alone(page_of, tmp_path):
     run = write_ranks(tmp_path / "run", in_lockstep(jittered(10, (4, 8000)), schedule))
     began = datetime.fromtimestamp(CHRISTMAS_NS / 1e9 + 34).astimezone()
     ended = began + timedelta(seconds=20)
-    keep(
+    save_hang(
         RunDirectory(run),
         Hang([2], 20, "blocked", "", HOSTILE, [0, 1, 3], "", began, ended, False, "stuck.", ""),
     )

@@ -56,6 +56,7 @@ def edit(folder, rank, change):
     path.write_text(json.dumps(document))
 
 
+@pytest.mark.slow
 def test_two_processes_from_the_hooks_to_the_sentence(project):
     project.write("main.py", TWO_RANKS)
     probes = ROOT / "tests/support/gpu_double/probes.toml"

@@ -32,6 +32,7 @@ def schedule():
     return jittered(1, SHAPE, seed=2)
 
 
+@pytest.mark.slow
 def test_a_delayed_gloo_rank_is_named_at_the_end_of_the_run_by_logs_and_by_traces(project):
     project.write("main.py", GLOO_RANKS)
     run = project.profile(f"{GLOO_OPTIONS} --capture decode:20", "python", "main.py", 3, 80, 1, 20)

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from gpuprof_auto.errors import InputError
-from gpuprof_auto.outside.readers import source
+from gpuprof_auto.outside.readers import decompress
 from tests.support.answers import ranks_of, report_of
 from tests.support.traced_jobs import Job
 from tests.support.traces import converted, event
@@ -94,11 +94,11 @@ def test_a_zip_that_cannot_be_read_says_why(save, message, tmp_path):
 
 @pytest.mark.parametrize("save", [lambda p, c: p.write_bytes(zstd(c)), lambda p, c: zipped(p, {"t.json": c})])
 def test_what_expands_past_a_limit_is_refused(save, tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "_FREE_EXPANSION_BYTES", 1 << 20)
+    monkeypatch.setattr(decompress, "_FREE_EXPANSION_BYTES", 1 << 20)
     save(tmp_path / "blank", b"[" + b" " * (8 << 20))
     with pytest.raises(ValueError, match="more than 500 times"):
         names_in(tmp_path / "blank")
-    monkeypatch.setattr(source, "MAX_EXPANDED_BYTES", len(CONTENT) - 1)
+    monkeypatch.setattr(decompress, "MAX_EXPANDED_BYTES", len(CONTENT) - 1)
     save(tmp_path / "large", CONTENT)
     with pytest.raises(ValueError, match="more than the limit"):
         names_in(tmp_path / "large")

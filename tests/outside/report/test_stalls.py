@@ -56,6 +56,7 @@ def causes_of(run):
     return [(stall.rank, stall.step, stall.cause) for stall in stalls_of(run)]
 
 
+@pytest.mark.slow
 def test_real_stalls_get_their_causes(project):
     project.write("main.py", STALLING)
     run = project.profile("--step-function __main__:step=decode --capture decode:1:start_step=60")
@@ -159,6 +160,7 @@ def test_what_delays_most_steps_is_said_once_and_a_far_worse_step_is_still_a_sta
     assert "33% of the steps" in report.findings[0].sentence
 
 
+@pytest.mark.slow
 def test_a_rank_that_was_stopped_once_is_named_by_every_command(project):
     stop_once = """
         import signal, subprocess

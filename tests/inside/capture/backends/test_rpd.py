@@ -88,6 +88,7 @@ def test_the_roctx_library_is_the_one_that_reaches_the_tracer(project, linked, s
     assert [Path(path).name for path in preloads] == [*roctx, "librpd_tracer.so"]
 
 
+@pytest.mark.slow
 def test_a_flush_that_hangs_costs_the_captures_only(project, tracer):
     project.write("main.py", TOKEN_LOOP, LAUNCHING, "print(len(generate()))")
     run = project.profile("--activities rpd --capture decode:2:repeat=2", **tracer, RPD_DOUBLE_HANGS="1")

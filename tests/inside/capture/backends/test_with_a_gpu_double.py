@@ -71,6 +71,7 @@ def test_gpu_means_the_accelerator_in_use_and_no_kernels_is_a_failure(project, k
     assert "decode:2 failed: it holds no GPU kernel" in run.stderr
 
 
+@pytest.mark.slow
 def test_a_model_on_the_second_gpu_is_recorded_there_and_the_first_is_left_alone(project):
     program = """
         from contextlib import contextmanager
@@ -138,6 +139,7 @@ TORCH_NPU = {
 }
 
 
+@pytest.mark.slow
 def test_ascend_is_recorded_in_the_worker_and_analysed_outside(project):
     for name, source in TORCH_NPU.items():
         project.write(name, source)
