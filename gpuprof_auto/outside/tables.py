@@ -9,8 +9,9 @@ Cell = str | int | float | None
 
 _WIDEST_TEXT = 70
 _WIDTH = 100
+COMMAND = re.compile(r"(gpuprof-run --capture \S+|gpuprof (?:capture|ranks|report|status) .*?(?= \(add |$))")
 # A command must be pasted whole, and a number stays with its unit.
-_UNBROKEN = re.compile(r"gpuprof-run --capture \S+|gpuprof (capture|ranks|report|status) .*|\d m?s\b")
+_UNBROKEN = re.compile(rf"{COMMAND.pattern}|\d m?s\b")
 _NO_BREAK = "\N{NO-BREAK SPACE}"
 
 

@@ -46,6 +46,10 @@ def moment(unix_ns: int) -> datetime:
 
 def in_time(duration_ns: float) -> str:
     seconds = duration_ns / 1e9
+    if seconds >= 7200:
+        return f"{seconds / 3600:,.1f} h"
+    if seconds >= 300:
+        return f"{seconds / 60:.1f} min"
     return f"{seconds:,.{0 if seconds >= 100 else 1}f} s" if seconds >= 1 else in_ms(duration_ns)
 
 

@@ -113,10 +113,6 @@ def in_percent(share: float) -> str:
 def in_units(ms: float) -> str:
     if 0 < ms < 0.9995:
         return f"{ms * 1e3:.3g} µs"
-    if ms >= 7_200_000:
-        return f"{ms / 3_600_000:,.1f} h"
-    if ms >= 300_000:
-        return f"{ms / 60_000:.1f} min"
     return in_time(ms * 1e6) if ms else "0"
 
 

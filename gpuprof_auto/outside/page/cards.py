@@ -10,6 +10,7 @@ from gpuprof_auto.outside.page.work import id_of
 from gpuprof_auto.outside.ranks.verdict import HEALTHY, SLOW_RANK
 from gpuprof_auto.outside.report.build import Report, Series
 from gpuprof_auto.outside.report.finding import Finding
+from gpuprof_auto.outside.tables import COMMAND
 
 _FAULTS = ("hang", "gpu_health")  # they come first, whatever they have cost so far
 _NO_PROBLEMS = (
@@ -45,6 +46,11 @@ class Card:
     cost_of: str
     cost_share: float | None
     link: Link | None
+
+    @property
+    def next_step_parts(self) -> list[str]:
+        """Words and commands by turns."""
+        return COMMAND.split(self.next_step or "")
 
 
 def cards_of(report: Report, series: Series, ids: Container[str]) -> list[Card]:

@@ -62,7 +62,21 @@ def _compare(replicas: list[Replica], source: str) -> Comparison:
 
 
 def _judge_at_matched_load(loads: list[Column], times_ns: list[Column]) -> list[tuple[Lateness, Column]]:
-    """For each replica, also the rows of the steps whose load some other replica had."""
+    """For each replica, also the rows of the steps whose load some other replica had.
+
+    One that slowed down at some step must lag its peers' latest steps too: they may have slowed with it.
+    """
+    judged = _against_usual_times(loads, times_ns)
+    if late_steps := [len(rows) - late.first for late, rows in judged if late.pattern == "since"]:
+        last = slice(-min(late_steps), None)
+        lately = _against_usual_times([load[last] for load in loads], [own[last] for own in times_ns])
+        for index, ((late, rows), (recent, _)) in enumerate(zip(judged, lately, strict=True)):
+            if late.pattern == "since" and not recent.pattern:
+                judged[index] = recent, rows
+    return judged
+
+
+def _against_usual_times(loads: list[Column], times_ns: list[Column]) -> list[tuple[Lateness, Column]]:
     own = [medians_by(load, time_ns) for load, time_ns in zip(loads, times_ns, strict=True)]
     keys = np.unique(np.concatenate([own_keys for own_keys, _, _ in own]))
     medians_ns = np.full((len(own), len(keys)), np.nan, np.float32)

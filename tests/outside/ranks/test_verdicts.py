@@ -114,6 +114,16 @@ def test_replicas_are_compared_at_the_same_load(gpu_factor, found, tmp_path):
     assert slow_ranks(judge(write_ranks(tmp_path, logs, lambda n, size: Rank(n, size, tp=0, dp=n)))) == found
 
 
+@pytest.mark.parametrize(("slowed", "found"), [({2}, [(2, "device")]), ({0, 1, 2}, [])])
+def test_replicas_that_slow_down_together_are_not_slow_ranks(slowed, found, tmp_path):
+    logs = []
+    for replica in range(3):
+        device = jittered(10, 400, replica)
+        device[300:] *= 1.5 if replica in slowed else 1
+        logs.append(Log(np.full(400, 0.3), device, device=device))
+    assert slow_ranks(judge(write_ranks(tmp_path, logs, lambda n, size: Rank(n, size, tp=0, dp=n)))) == found
+
+
 def test_nodes_with_their_own_folders_and_clocks_are_one_job(forward, schedule, tmp_path):
     schedule[3] += 2
     for n, log in enumerate(in_lockstep(forward, schedule)):
