@@ -46,8 +46,9 @@ def _due_merges(
     for process, rank in workers:
         for window in process.windows():
             expected[window.order_id].add(rank.number)
-            unmerged |= set() if window.merge else {window.order_id}
-            if window.is_open and process.folder.is_alive():
+            if not window.merge:
+                unmerged.add(window.order_id)
+            if window.is_open and not process.had_ended:
                 awaited[window.order_id].add(rank.number)
 
     for (name, order_id), files in _files_by_merge(captures).items():

@@ -20,7 +20,7 @@ def capture_outcomes(process: Process, published: list[Published], ended: bool) 
     if worker is None:
         return
     own = [entry for entry in published if entry.process == process.folder.path.name]
-    ended = ended or not process.folder.is_alive()
+    ended = ended or process.had_ended
     for armed in process.windows():
         blank = CaptureOutcome(
             str(armed.window), "failed", worker.rank.number, stage=armed.window.stage, request=armed.order_id

@@ -44,7 +44,7 @@ class Publisher:
         published = self._read_published()
         taken = {(entry.process, piece) for entry in published for piece in entry.pieces}
         for process in processes:
-            is_gone = not process.folder.is_alive()
+            is_gone = process.had_ended
             for window, capture in ((w.window, capture) for w in process.windows() for capture in w.captures):
                 pieces = [p for p in capture.pieces if (process.folder.path.name, p.number) not in taken]
                 # RPD's database is live until the run ends, and may lack rows.

@@ -44,6 +44,7 @@ class Process:
     folder: ProcessFolder
     entries: list[records.Record]
     damage: list[str] = field(default_factory=list)
+    had_ended: bool = True  # before its journal was read, so that `entries` is all there will be
 
     def totals(self) -> dict[str, StageTotals]:
         """As they are now."""
@@ -112,16 +113,17 @@ def _decoded(line: bytes) -> records.Record | None:
 
 
 def _read_process(folder: ProcessFolder) -> Process:
+    had_ended = not folder.is_alive()
     try:
         *lines, last = read_file(folder.journal).split(b"\n")
     except InputError as error:
-        return Process(folder, [], [str(error)])
+        return Process(folder, [], [str(error)], had_ended)
     found = [_decoded(line) for line in lines if line.strip()]
     damage = []
     if bad_lines := sum(record is None for record in found):
         damage.append(f"{folder.journal} is damaged: skipped {counted(bad_lines, 'line')} of {len(found)}")
     # The last line may be cut short by a kill or a full disk, or still being written.
-    process = Process(folder, list(filter(None, [*found, decode_record(last)])), damage)
+    process = Process(folder, list(filter(None, [*found, decode_record(last)])), damage, had_ended)
     if not process.last(records.ProcessStarted) and os.path.lexists(folder.step_log):
         damage.append(f"{folder.journal} has lost its beginning, so that process may be left out")
     return process

@@ -1,14 +1,19 @@
 """status, capture and stop, on programs that keep running."""
 
+import json
 import os
 import signal
 import stat
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.support.programs import Trace, eventually
+from gpuprof_auto.outside.finish.publish import Publisher
+from gpuprof_auto.outside.runs.processes import read_processes
+from gpuprof_auto.rundir.layout import RunDirectory
+from tests.support.programs import RunFolder, Trace, clean_environment, eventually
 
 STEPS = "--step-function __main__:step --span __main__:part"
 # Files in the working folder steer it.
@@ -175,3 +180,26 @@ def test_finish_stands_in_for_a_killed_launcher(project):
     summaries = [run.gpuprof("finish").stderr for _ in range(2)]
     assert summaries[0] == summaries[1] and len(run.trace().steps) == 2
     assert len(run.timeline.slices("step")) >= rank["step"]
+
+
+def test_a_process_that_ends_while_its_journal_is_read_keeps_its_capture_whole(project):
+    project.write(
+        "main.py",
+        """
+        import sys, torch
+        def decode(): pass
+        def prefill(): pass
+        decode(), prefill(), print(flush=True), sys.stdin.read(), decode(), prefill()
+        """,
+    )
+    options = ["--step-function=__main__:decode=decode,__main__:prefill=prefill", "--capture=decode:2"]
+    variables = json.loads(project.run("gpuprof", "env", "--json", "-o", "run", *options).stdout)
+    run, pipes = RunDirectory(project.path / "run"), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(
+        ["python", "main.py"], cwd=project.path, env=clean_environment(**variables), **pipes
+    ) as program:
+        program.stdout.readline()
+        halfway = read_processes(run)
+    Publisher(run).publish(halfway, False)
+    RunFolder(run.path).gpuprof("finish")
+    assert RunFolder(run.path).captured() == [("complete", [1, 3])]
