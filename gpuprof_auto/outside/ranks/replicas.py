@@ -8,7 +8,7 @@ import numpy as np
 from gpuprof_auto.outside.evidence.steps import Steps, medians_by
 from gpuprof_auto.outside.groups import group_by
 from gpuprof_auto.outside.ranks.assessments import TRACES, Comparison, not_slow, slow
-from gpuprof_auto.outside.ranks.lateness import DEVICE_THRESHOLD, Lateness, Others, judge
+from gpuprof_auto.outside.ranks.lateness import DEVICE_THRESHOLD, FEWEST_STEPS, Lateness, Others, judge
 from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.traces.columns import Column
 
@@ -64,14 +64,14 @@ def _compare(replicas: list[Replica], source: str) -> Comparison:
 def _judge_at_matched_load(loads: list[Column], times_ns: list[Column]) -> list[tuple[Lateness, Column]]:
     """For each replica, also the rows of the steps whose load some other replica had.
 
-    One that slowed down at some step must lag its peers' latest steps too: they may have slowed with it.
+    One that slowed down at some step must lag any like steps of its peers since: they may have slowed too.
     """
     judged = _against_usual_times(loads, times_ns)
     if late_steps := [len(rows) - late.first for late, rows in judged if late.pattern == "since"]:
         last = slice(-min(late_steps), None)
         lately = _against_usual_times([load[last] for load in loads], [own[last] for own in times_ns])
-        for index, ((late, rows), (recent, _)) in enumerate(zip(judged, lately, strict=True)):
-            if late.pattern == "since" and not recent.pattern:
+        for index, ((late, rows), (recent, matched)) in enumerate(zip(judged, lately, strict=True)):
+            if late.pattern == "since" and len(matched) >= FEWEST_STEPS and not recent.pattern:
                 judged[index] = recent, rows
     return judged
 
