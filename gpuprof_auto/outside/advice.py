@@ -27,7 +27,7 @@ AFTER_STALLS = {
 
 def with_commands(results: Iterable[_WithNextStep], sources: Sources) -> list[_WithNextStep]:
     """Only a live run can be asked for a capture, and only a job that lacks ranks needs more folders."""
-    live = [run.directory for run in sources.runs if any(log.folder.is_alive() for _, log in run.workers)]
+    live = [run.directory for run in sources.runs if not all(process.had_ended for _, process in run.workers)]
     paths, absent = shlex.join(map(str, sources.paths)), absent_ranks(sources.ranks)
 
     def command(found: re.Match[str]) -> str:

@@ -44,12 +44,12 @@ class Publisher:
         published = self._read_published()
         taken = {(entry.process, piece) for entry in published for piece in entry.pieces}
         for process in processes:
-            is_gone = process.had_ended
             for window, capture in ((w.window, capture) for w in process.windows() for capture in w.captures):
                 pieces = [p for p in capture.pieces if (process.folder.path.name, p.number) not in taken]
                 # RPD's database is live until the run ends, and may lack rows.
                 if pieces and (
-                    run_has_ended or ((capture.ended or is_gone) and "RPD" not in pieces[0].activities)
+                    run_has_ended
+                    or ((capture.ended or process.had_ended) and "RPD" not in pieces[0].activities)
                 ):
                     published.append(self._publish(process, window, capture, pieces))
         return published

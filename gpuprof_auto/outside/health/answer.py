@@ -13,7 +13,7 @@ from gpuprof_auto.outside.health.samples import REASONS, UNKNOWN, Sample, read_r
 from gpuprof_auto.outside.period import Period
 from gpuprof_auto.outside.runs.job_ranks import JobRank
 from gpuprof_auto.outside.traces.columns import Column
-from gpuprof_auto.outside.words import counted
+from gpuprof_auto.outside.words import capitalized, counted
 from gpuprof_auto.rundir.records import DeviceFound
 
 _SAMPLE = np.dtype([(name, "<i8") for name in Sample._fields])
@@ -119,7 +119,7 @@ def find_faults(health: Mapping[str, Health], ranks: Sequence[JobRank]) -> Itera
     """A GPU's peers are those that run the same steps, and so the same load."""
     group_of = {rank.name: (rank.job, rank.group, rank.pp) for rank in ranks}
     for name, own in health.items():
-        title = name[0].upper() + name[1:]
+        title = capitalized(name)
         if own.uncorrected_errors:
             errors = counted(own.uncorrected_errors, "uncorrected memory error")
             yield GpuFault(
