@@ -7,8 +7,8 @@ def start() -> None:
     if not os.environ.get("GPUPROF_DIR", "").strip():
         return
     from gpuprof_auto.inside.guard import describe_error
-    from gpuprof_auto.inside.journal import say
     from gpuprof_auto.inside.session import start_as_plug_in
+    from gpuprof_auto.inside.stderr import say
 
     try:
         start_as_plug_in()

@@ -80,5 +80,5 @@ def is_safe_to_profile() -> bool:
         return True
     if torch_api.is_compiling_or_in_backward():
         return False
-    is_capturing = getattr(module(), "is_current_stream_capturing", bool)
+    is_capturing = getattr(module(), "is_current_stream_capturing", lambda: False)
     return not is_capturing()

@@ -3,21 +3,17 @@
 import errno
 import os
 import platform
-import select
 import socket
-import sys
-import time
 import zlib
 from contextlib import suppress
-from pathlib import Path
 
-from gpuprof_auto.inside import core, threads
+from gpuprof_auto.inside import core, disk_budget, threads
 from gpuprof_auto.inside.mapping import FileLock
+from gpuprof_auto.inside.stderr import say
+from gpuprof_auto.procfs import own_start_ns
 from gpuprof_auto.rundir.layout import ProcessFolder, RunDirectory
 from gpuprof_auto.rundir.records import ProcessStarted, Record, Warned, encode
 
-_LEDGER_UNIT = 4096  # what one byte of the ledger stands for
-_FOLDER_BYTES = 5 << 14  # five inodes, and ext4 has one for each 16 KiB
 NO_DESCRIPTOR = (errno.EMFILE, errno.ENFILE)  # which a busy server may lack for a moment
 
 
@@ -43,7 +39,7 @@ class Journal:
     def is_kept(self) -> bool:
         """False without a run directory, and once earlier processes have taken all the room in it."""
         if self.run is not None and self._is_admitted is None:
-            self._is_admitted = has_room = self._has_room(self.run)
+            self._is_admitted = has_room = disk_budget.has_room(self.run, self._max_disk_bytes)
             if not has_room and self._is_first_in_run("no room"):
                 self._is_admitted = True  # one more, to say so
                 self.warn(
@@ -55,14 +51,13 @@ class Journal:
 
     def admit_engine_worker(self) -> bool:
         """They are what the run is for. False if so many have come and gone that it counts as any process."""
-        if self.run is None or not self._is_full_of_ended_logs(self.run):
+        if self.run is None or disk_budget.has_room_for_engine_worker(self.run, self._max_disk_bytes):
             self._is_admitted = self._is_engine_worker = True
         return self._is_engine_worker
 
     def count_disk(self, size_bytes: int) -> None:
         if self.run is not None and not self._is_engine_worker:
-            with self.run.ledger.open("ab", buffering=0) as ledger:
-                ledger.write(b"." * (size_bytes // _LEDGER_UNIT))
+            disk_budget.count(self.run, size_bytes)
 
     def folder(self) -> ProcessFolder:
         if self.run is None or not self.is_kept():
@@ -74,10 +69,10 @@ class Journal:
                     FileLock(self._folder.life_lock).acquire()
                 host, python = socket.gethostname(), platform.python_version()
                 pid, why = os.getpid(), core.why_not_native
-                self.append(ProcessStarted(host, pid, python, why, os.getppid(), process_start_ns()))
+                self.append(ProcessStarted(host, pid, python, why, os.getppid(), own_start_ns()))
                 while self._awaiting_folder:
                     self.append(self._awaiting_folder.pop(0))
-                self.count_disk(_FOLDER_BYTES)
+                self.count_disk(disk_budget.FOLDER_BYTES)
             return self._folder
 
     def append(self, record: Record) -> None:
@@ -126,24 +121,6 @@ class Journal:
                 raise
             self._unwritten.append(record)
 
-    def _is_full_of_ended_logs(self, run: RunDirectory) -> bool:
-        """Half of the limit is what other processes may have taken."""
-        taken_bytes = 0
-        for folder in run.process_folders():
-            with suppress(OSError):
-                if folder.local_pid is not None and not folder.is_alive():
-                    taken_bytes += _FOLDER_BYTES + folder.step_log.stat().st_blocks * 512
-            if taken_bytes > 2 * self._max_disk_bytes:
-                return True
-        return False
-
-    def _has_room(self, run: RunDirectory) -> bool:
-        try:
-            taken_bytes, disk = run.ledger.stat().st_size * _LEDGER_UNIT, os.statvfs(run.path)
-        except OSError:
-            return True
-        return taken_bytes < min(self._max_disk_bytes, disk.f_bavail * disk.f_frsize)
-
     def _is_first_in_run(self, warning: str) -> bool:
         if self.run is None:
             return True
@@ -153,36 +130,3 @@ class Journal:
         except OSError as error:
             return not isinstance(error, FileExistsError)
         return True
-
-
-def process_start_ns() -> int:
-    """Unix time. Now, where the kernel does not tell."""
-    with suppress(OSError):
-        if ticks := int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19]):
-            age_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - ticks * 10**9 // os.sysconf("SC_CLK_TCK")
-            return time.time_ns() - max(age_ns, 0)
-    return time.time_ns()
-
-
-def _stderr_file() -> tuple[int, int] | None:
-    try:
-        found = os.fstat(2)
-    except OSError:
-        return None
-    return found.st_dev, found.st_ino
-
-
-_FIRST_STDERR = sys.__stderr__ and _stderr_file()
-
-
-def say(message: str) -> None:
-    """Unbuffered, only if it can go at once, and never into a file that has since got that descriptor.
-
-    Text left in `sys.stderr` changes the exit status, a full pipe blocks, and a broken one may kill.
-    """
-    with suppress(OSError, ValueError):  # the program may have closed it
-        if sys.__stderr__ is not None and _stderr_file() == _FIRST_STDERR:
-            descriptor, poller = sys.__stderr__.fileno(), threads.poll()
-            poller.register(descriptor, select.POLLOUT)
-            if poller.poll(0) == [(descriptor, select.POLLOUT)]:
-                os.write(descriptor, f"gpuprof: {message}\n".encode(errors="replace")[: select.PIPE_BUF])

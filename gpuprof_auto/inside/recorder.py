@@ -131,6 +131,9 @@ class Recorder:
         self.graphs.stop_for_other_profiler()
         self.capturer.other_profiler_arrives()
 
+    def other_profiler_leaves(self) -> None:
+        self.capturer.other_profiler_leaves()
+
     def may_be_step(self) -> bool:
         """Not one that builds a graph. An engine's steps are its scheduler's, which nothing compiles."""
         if self._is_engine_worker and not self.progress.is_armed:

@@ -11,25 +11,24 @@ from typing import Any
 
 from gpuprof_auto.inside import core, torch_api
 from gpuprof_auto.inside.capture.backends.torch_profiler import let_forked_child_exit
-from gpuprof_auto.inside.capture.other_profilers import watch_other_profilers
 from gpuprof_auto.inside.core.conditions import LOGGING
 from gpuprof_auto.inside.core.names import names
 from gpuprof_auto.inside.guard import Guard
-from gpuprof_auto.inside.journal import Journal, say
+from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.log import pauses, waits
 from gpuprof_auto.inside.own_run import choosing_run
 from gpuprof_auto.inside.probes import ray_actors
 from gpuprof_auto.inside.probes.attach import AttachedTable
 from gpuprof_auto.inside.probes.main_script import MainScriptWatcher
-from gpuprof_auto.inside.probes.plug_ins import plug_in_tables
 from gpuprof_auto.inside.probes.preflight import PreflightRunner
 from gpuprof_auto.inside.probes.root_module import RootModuleSteps
 from gpuprof_auto.inside.probes.scopes import Instrumentation
 from gpuprof_auto.inside.recorder import Recorder
 from gpuprof_auto.inside.signals import SignalHandlers
+from gpuprof_auto.inside.stderr import say
 from gpuprof_auto.inside.wrapping.patches import call_before
 from gpuprof_auto.rundir.layout import RunDirectory, create_dated_run, default_parent, timestamp
-from gpuprof_auto.settings.engine_tables import engine_tables
+from gpuprof_auto.settings.engine_tables import engine_tables, plug_in_entries, read_plug_in
 from gpuprof_auto.settings.options import Settings, load_settings
 from gpuprof_auto.settings.probe_table import ProbeTable
 
@@ -49,7 +48,7 @@ class Session:
         self._undo.callback(core.uninstall_sigbus)
         self._signals.install(self._undo)
         self._undo.callback(self._recorder.close)
-        own, engines = self._recorder.settings.user_tables(), engine_tables(plug_in_tables(self.journal))
+        own, engines = self._recorder.settings.user_tables(), engine_tables(self._plug_in_tables())
         root_steps, preflight = RootModuleSteps(self._recorder), PreflightRunner(self._recorder, engines)
         self._undo.callback(root_steps.switch_off)
         # Before any probe wraps a method that it inherits from Module.
@@ -90,6 +89,13 @@ class Session:
         # A module that we kept alive would have its globals set to None before its objects' finalizers ran.
         for table in self._own_tables:
             table.detach()
+
+    def _plug_in_tables(self) -> list[ProbeTable]:
+        """A broken one costs a warning."""
+        guard = partial(Guard, self.journal, warning="plug-in-failed")
+        entries = guard("the search for engines").call(plug_in_entries) or ()
+        tables = (guard(f"engine {entry.name}").call(read_plug_in, entry) for entry in entries)
+        return [table for table in tables if table]
 
     def _follow_into_ray(self, packages: set[str]) -> None:
         feature, settings = "passing the settings to Ray", self._recorder.settings
@@ -155,13 +161,12 @@ class Session:
         self._call_before(torch.cuda.CUDAGraph, "capture_end", self._recorder.graph_capture_ends)
 
     def _stand_aside_for_other_profilers(self) -> None:
-        # Looked up on each call: a forked child has a capturer of its own.
-        for patch in watch_other_profilers(
-            self._recorder.other_profiler_arrives,
-            lambda: self._recorder.capturer.other_profiler_leaves(),
-            Guard(self.journal, "noticing other profilers"),
-        ):
-            self._undo.callback(patch.undo)
+        """Two at once crash the process, and the other touches Kineto from its warm-up on."""
+        recorder, guard = self._recorder, Guard(self.journal, "noticing other profilers")
+        callbacks = dict.fromkeys(torch_api.PROFILER_ARRIVES, recorder.other_profiler_arrives)
+        callbacks[torch_api.PROFILER_LEAVES] = recorder.other_profiler_leaves
+        for name, callback in callbacks.items():
+            self._undo.callback(call_before(torch_api.profiler, name, callback, guard).undo)
 
     def _call_before(self, target: Any, name: str, callback: Callable[[], object]) -> None:
         self._undo.callback(call_before(target, name, callback, Guard(self.journal, f"watching {name}")).undo)

@@ -1,13 +1,14 @@
 """The private names of torch's profiler and compiler, bound once the program itself has imported torch."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import wrapt
 
@@ -16,9 +17,12 @@ from gpuprof_auto.inside.guard import Guard
 from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.settings.probe_table import Location
 
+T = TypeVar("T")
+
 torch: Any = None
 
-# Hot paths read these through the module. Until torch arrives, they say that nothing is going on.
+# Hot paths read these through the module. Until torch arrives, they say that nothing is going on:
+# `bool()` is False, and has no frame that Dynamo could trace or the recursion limit count.
 profiler: Any = SimpleNamespace(_is_profiler_enabled=False)  # true on all threads, unlike the C flag
 is_dynamo_tracing: Callable[[], bool] = bool  # ask first: Dynamo would guard on whatever is read before
 dynamo_frame_hook: Callable[[], object] = bool  # set inside a compiled call, between its graphs too
@@ -66,12 +70,38 @@ def keep_dynamo_out_of(code: CodeType, with_callees: bool = False) -> None:
     when_imported("torch._dynamo.eval_frame", skip, Guard(Journal(), "torch.compile support"))
 
 
+def call_outside_dynamo(function: Callable[..., T], *args: Any) -> T:
+    """For ours that may run between two graphs and call anything. Torch 2.5 cannot skip a frame's callees."""
+    if not dynamo_frame_hook():
+        return function(*args)
+    set_hook = torch._C._dynamo.eval_frame.set_eval_frame
+    hook = set_hook(None)
+    try:
+        return function(*args)
+    finally:
+        set_hook(hook)
+
+
+keep_dynamo_out_of(call_outside_dynamo.__code__)
+
+
+def forwards_called_from_c() -> set[int]:
+    """The ids of the autograd Functions' code. Since torch 2.14, no frame of `apply` shows that one runs."""
+    if torch is None or inspect.ismethod(torch.autograd.Function.apply):
+        return set()
+    classes = [torch.autograd.Function]
+    for known in classes:
+        classes += known.__subclasses__()
+    forwards = (inspect.unwrap(known.forward) for known in classes)
+    return {id(forward.__code__) for forward in forwards if inspect.isfunction(forward)}
+
+
 def is_compiling_or_in_backward() -> bool:
     return bool(torch.compiler.is_compiling() or torch._C._current_graph_task_id() != -1)
 
 
 def is_cuda_memory_history_on() -> bool:
-    return bool(getattr(torch._C, "_cuda_isHistoryEnabled", bool)())
+    return bool(getattr(torch._C, "_cuda_isHistoryEnabled", lambda: False)())
 
 
 def set_profiler_flag(enabled: bool) -> None:

@@ -96,7 +96,7 @@ def _seconds_in_graph(call: Callable[[], object]) -> float:
 
 def _seconds_by_clock(call: Callable[[], object], gpu: Any) -> float:
     """The mean, since the fastest call would hide a competing process."""
-    synchronize = gpu.synchronize if gpu else bool
+    synchronize = gpu.synchronize if gpu else lambda: None
     call()
     synchronize()
     calls, began = 0, time.perf_counter()

@@ -18,6 +18,7 @@ from itertools import count
 from typing import Any
 
 from gpuprof_auto.errors import InputError
+from gpuprof_auto.polling import wait_until
 from gpuprof_auto.preflight.compare import THRESHOLD, Preflight, compare_ranks
 from gpuprof_auto.preflight.measure import TIMEOUT_S, measure_rank, own_device_index
 from gpuprof_auto.rundir.records import PreflightMeasured
@@ -90,13 +91,8 @@ def _measure_all(store: Any, rank: int, world_size: int, threshold: float, timeo
 
     with suppress(RuntimeError):  # the store's host has gone, and the ranks not yet heard count as missing
         store.set(f"{prefix}/{rank}", json.dumps(asdict(measured[rank])))
-        _wait_until(has_all, deadline)
+        wait_until(has_all, deadline - time.monotonic(), _POLL_S)
         store.add(f"{prefix}/read", 1)
         if rank == 0:  # it may hold the store
-            _wait_until(lambda: store.add(f"{prefix}/read", 0) >= len(measured), time.monotonic() + _GRACE_S)
+            wait_until(lambda: store.add(f"{prefix}/read", 0) >= len(measured), _GRACE_S, _POLL_S)
     return compare_ranks(list(measured.values()), threshold)
-
-
-def _wait_until(is_so: Callable[[], bool], deadline: float) -> None:
-    while not is_so() and time.monotonic() < deadline:
-        time.sleep(_POLL_S)

@@ -21,7 +21,7 @@ _LIBRARY = re.compile(r" (/.*/lib(amdhip64|rocprofiler-sdk)\.so\.?([\d.]*))(?: \
 
 def known_hang(may_start_hip: bool = False) -> str | None:
     """Why a capture can hang this process, if it can."""
-    may_call_hip = may_start_hip or getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)()
+    may_call_hip = may_start_hip or getattr(sys.modules.get("torch.cuda"), "is_initialized", lambda: False)()
     built_with = (getattr(sys.modules.get("torch.version"), "hip", None) or "").partition("-")[0]
     hip_versions = {}
     for path, name, in_name in _loaded_libraries():

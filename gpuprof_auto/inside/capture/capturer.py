@@ -4,7 +4,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Concatenate, ParamSpec
 
 from gpuprof_auto.inside import accelerator, core, threads, torch_api
@@ -51,6 +51,8 @@ def _exclusive(
             self._busy = True
             try:
                 self._guard.call(method, self, *args, **kwargs)
+                if self._guard.is_off:
+                    self._give_up()
             finally:
                 self._busy = False
                 self._progress.is_armed = self._owner is not None or not self.trigger.is_done
@@ -225,7 +227,7 @@ class Capturer:
     def disown(self) -> bool:
         """Leave the recording to the parent of this forked process. Says whether there was one."""
         self._changed = threading.Condition(threads.RLock())
-        self._guard.is_off = True
+        self._guard.is_off, self._owner = True, None
         annotations.clear_alarm()
         if self._pieces.recording is None:
             return False
@@ -325,6 +327,19 @@ class Capturer:
         self._stopped()
         self._apply(self.trigger.fail_capture(capture, reason))
         self._journal.warn("capture-failed", f"a capture of {capture.window} failed: {reason}")
+
+    def _give_up(self) -> None:
+        """After an error of ours. A profiler that nothing stops would fill the program's memory."""
+        self.trigger = Trigger()
+        with suppress(Exception):
+            if (
+                self._owner == threads.get_ident()
+                and not self._taken_over
+                and accelerator.is_safe_to_profile()
+            ):
+                self._stopped()
+                self._pieces.drop()
+                self._pieces.clear_marker()
 
     def _disk_is_full(self) -> bool:
         return (run := self._journal.run) is not None and run.size_bytes() >= self._max_disk_bytes

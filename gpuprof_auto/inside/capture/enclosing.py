@@ -31,9 +31,9 @@ class EnclosingOperators:
 
 
 def _open_operators() -> set[FrameType]:
-    found, frame = set(), inspect.currentframe()
+    found, frame, forwards = set(), inspect.currentframe(), torch_api.forwards_called_from_c()
     while frame is not None:
-        if frame.f_code.co_filename.endswith(torch_api.OPERATOR_CALLERS):
+        if id(frame.f_code) in forwards or frame.f_code.co_filename.endswith(torch_api.OPERATOR_CALLERS):
             found.add(frame)
         frame = frame.f_back
     return found

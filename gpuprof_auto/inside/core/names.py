@@ -14,7 +14,7 @@ class Names:
         # The core knows the codes of these.
         known = ["(too many names)", *(f"{GC} generation {generation}" for generation in range(3)), STOPPED]
         self.codes: dict[tuple[str, str | None], int] = {(name, None): n for n, name in enumerate(known)}
-        self.on_new: Callable[[], object] = bool
+        self.on_new: Callable[[], object] | None = None
         self._lock = threads.RLock()
 
     def code(self, name: str, role: str | None = None) -> int:
@@ -23,7 +23,8 @@ class Names:
                 return 0
             with self._lock:
                 self.codes.setdefault((name, role), len(self.codes))
-            self.on_new()
+            if on_new := self.on_new:
+                on_new()
         return self.codes[name, role]
 
     def restart_in_child(self) -> None:

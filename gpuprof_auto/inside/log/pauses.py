@@ -34,4 +34,4 @@ def watch_compilers(journal: Journal, at_start_up: Scope, undo: ExitStack) -> No
 
 
 def _pause(name: str, journal: Journal) -> Scope:
-    return Scope(Guard(journal, f"logging {name}"), when=NEVER, name=names.code(name), ring=PAUSES)
+    return Scope(Guard(journal, f"logging {name}"), when=NEVER, code=names.code(name), ring=PAUSES)

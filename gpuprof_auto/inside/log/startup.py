@@ -10,8 +10,9 @@ from typing import Any
 
 from gpuprof_auto.inside import threads
 from gpuprof_auto.inside.guard import Guard
-from gpuprof_auto.inside.journal import Journal, process_start_ns
+from gpuprof_auto.inside.journal import Journal
 from gpuprof_auto.inside.wrapping.scope import Scope
+from gpuprof_auto.procfs import own_start_ns
 from gpuprof_auto.rundir.records import FirstStep, TimeSpent
 
 _SHORTEST_NS = 20_000_000
@@ -39,7 +40,7 @@ class StartupTimer:
 
     def gpuprof_has_started(self) -> None:
         is_late = hasattr(sys.modules.get("__main__"), "__file__")
-        self._note("before gpuprof" if is_late else "interpreter", process_start_ns(), time.time_ns())
+        self._note("before gpuprof" if is_late else "interpreter", own_start_ns(), time.time_ns())
 
     def first_step_begins(self) -> None:
         self._note_imports()

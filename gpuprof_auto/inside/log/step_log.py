@@ -7,6 +7,7 @@ import shutil
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 from gpuprof_auto.inside import core, torch_api
 from gpuprof_auto.inside.core.conditions import LOGGING, NO_LOG_YET
@@ -91,9 +92,9 @@ class StepLog:
 
     def _switch(self, is_on: bool) -> None:
         """Either way, it lets go of the file."""
-        core.start_log(self._claim if is_on else None)
+        core.start_log(partial(torch_api.call_outside_dynamo, self._claim) if is_on else None)
         core.set_condition(LOGGING | NO_LOG_YET, is_on)
-        names.on_new, self._claimed = bool, [0] * len(RINGS)
+        names.on_new, self._claimed = None, [0] * len(RINGS)
         file, self._file, self._is_reserved = self._file, None, False
         if file is not None:
             file.detach()
@@ -176,6 +177,3 @@ def _line(name: str, role: str | None) -> bytes:
 
 def _main_thread() -> int:
     return threading.main_thread().ident or 0
-
-
-torch_api.keep_dynamo_out_of(StepLog._claim.__code__, with_callees=True)

@@ -39,13 +39,13 @@ class Phases:
             return None
         details = _checked(self._details(*args, **kwargs)) if self._details else {}
         listed = " ".join(f"{key}={value}" for key, value in details.items())
-        if (label := self._span.title + (f"[{listed}]" if listed else "")) in self._under_way:
+        if (label := self._span.name + (f"[{listed}]" if listed else "")) in self._under_way:
             return None
         self._under_way.add(label)
         number, free_bytes = next(self._numbers) if is_recorded else None, accelerator.free_bytes()
         if number is not None:
             self._recorded += 1
-            self._journal.note(PhaseBegan(number, self._span.title, time.time_ns(), free_bytes, details))
+            self._journal.note(PhaseBegan(number, self._span.name, time.time_ns(), free_bytes, details))
         return _Phase(number, time.perf_counter_ns(), free_bytes, label, self._span.open(label))
 
     def end(self, phase: _Phase) -> None:

@@ -114,7 +114,7 @@ class Instrumentation:
             scopes = [step, *filter(None, [span]), StepLabel(recorder, source, emitted)]
         elif span and probe.phase:
             phases = Phases(span, _lazily(probe.details) if probe.details else None, recorder.journal)
-            scopes = [Scope(self._guard, phases.begin, phases.end, name=span.name)]
+            scopes = [Scope(self._guard, phases.begin, phases.end, code=span.code)]
         elif span:
             if probe.label:
                 span.label_calls(partial(self._guard.call, _lazily(probe.label)))
@@ -149,19 +149,22 @@ class Instrumentation:
             yield self._idleness(probe.idle_after, Extent.RESULT)
 
     def _hook(
-        self, at: Location, then: Function | None = None, when: int = ALWAYS, extent: Extent = Extent.CALL
+        self,
+        at: Location,
+        then: Function | None = None,
+        when: int = ALWAYS,
+        extent: Extent = Extent.CALL,
+        guard: Guard | None = None,
     ) -> Scope:
         """`then` gets the hook's answer."""
-        scope = Scope(self._guard, then, when=when, extent=extent)
-        scope.ask = _lazily(at, partial(setattr, scope, "ask"))
+        scope = Scope(guard or self._guard, then, when=when, extent=extent)
+        scope.hook = _lazily(at, partial(setattr, scope, "hook"))
         return scope
 
     def _request_hook(self, at: Location, extent: Extent) -> Scope:
         """With a guard of its own, so that its failure does not cost the probe's steps."""
         guard = Guard(self._recorder.journal, f"following requests in {self._probe.name}")
-        scope = Scope(guard, self._recorder.requests_move, when=LOGGING, extent=extent)
-        scope.ask = _lazily(at, partial(setattr, scope, "ask"))
-        return scope
+        return self._hook(at, self._recorder.requests_move, LOGGING, extent, guard)
 
     def _load_hook(self, at: Location) -> Scope:
         """An answer of None is passed on too, or the load would stay due."""
@@ -253,7 +256,7 @@ class Instrumentation:
         return functools.update_wrapper(wrap_call(returned, scopes, result_scopes, args[:1]), returned)
 
 
-def _lazily(at: Location, remember: Callable[[Function], object] = bool) -> Function:
+def _lazily(at: Location, remember: Callable[[Function], object] = lambda _: None) -> Function:
     """A hook is imported at its first call: while the probe attaches, the import could be circular."""
 
     function: Any = None

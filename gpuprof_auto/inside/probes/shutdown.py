@@ -1,19 +1,17 @@
 """A short grace for workers that are still writing a piece when their engine is about to kill them."""
 
 import os
-import time
-from pathlib import Path
 
 from gpuprof_auto.inside.journal import Journal
+from gpuprof_auto.polling import wait_until
+from gpuprof_auto.procfs import read_stat
 
 _GRACE_S = 10
 
 
 def wait_for_recording_workers(journal: Journal) -> None:
     """Returns at once unless a live descendant of this process is recording."""
-    deadline = time.monotonic() + _GRACE_S
-    while _a_descendant_is_recording(journal) and time.monotonic() < deadline:
-        time.sleep(0.02)
+    wait_until(lambda: not _a_descendant_is_recording(journal), _GRACE_S, every_s=0.02)
 
 
 def _a_descendant_is_recording(journal: Journal) -> bool:
@@ -24,13 +22,7 @@ def _a_descendant_is_recording(journal: Journal) -> bool:
 
 
 def _is_live_descendant(pid: int | None) -> bool:
-    while pid:
-        try:
-            state, parent = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:2]
-        except OSError:
-            return False
-        if state == b"Z":
-            return False
-        if (pid := int(parent)) == os.getpid():
+    while pid and (stat := read_stat(pid)) and stat.state != "Z":
+        if (pid := stat.parent) == os.getpid():
             return True
     return False

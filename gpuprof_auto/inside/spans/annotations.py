@@ -39,7 +39,7 @@ class Annotations:
         self._until_alarm, self._alarm = spans, alarm
 
     def clear_alarm(self) -> None:
-        self.set_alarm(-1, bool)
+        self.set_alarm(-1, lambda: None)
 
 
 annotations = Annotations()

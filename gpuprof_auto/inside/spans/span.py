@@ -27,7 +27,7 @@ class Span(Scope):
 
     def __init__(
         self,
-        title: str,
+        name: str,
         journal: Journal,
         color: str | int | None = None,
         nvtx: bool = False,
@@ -35,24 +35,24 @@ class Span(Scope):
         role: str | None = None,
         is_logged: bool = True,
     ) -> None:
-        name = names.code(title, role) if is_logged else NOT_LOGGED
+        code = names.code(name, role) if is_logged else NOT_LOGGED
         when = ALWAYS if nvtx else TRACING
-        super().__init__(Guard(journal, f"span {title}"), self._begin, self.close, when=when, name=name)
-        self.title, self.color, self.nvtx = title, color, nvtx
+        super().__init__(Guard(journal, f"span {name}"), self._begin, self.close, when=when, code=code)
+        self.name, self.color, self.nvtx = name, color, nvtx
         self._journal, self._engine_emits = journal, engine_emits
         self._annotation: str | None = None
         self._domain: Any = None
         self._is_prepared = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _copied_span, (self.title, self.color, self.nvtx)
+        return _copied_span, (self.name, self.color, self.nvtx)
 
     def label_calls(self, label: Function) -> None:
-        """`label` gets a call's arguments, and may give it a title of its own."""
+        """`label` gets a call's arguments, and may give it a name of its own."""
 
         def begin(*args: Any, **kwargs: Any) -> OpenSpan:
-            title = label(*args, **kwargs)
-            return self.open(title if isinstance(title, str) else None)
+            name = label(*args, **kwargs)
+            return self.open(name if isinstance(name, str) else None)
 
         self.begin, self.reads_arguments = begin, True
 
@@ -60,7 +60,7 @@ class Span(Scope):
         return core.holds(self.when)
 
     def open(self, label: str | None = None) -> OpenSpan:
-        """All but the record, under `label` if its title changes from call to call."""
+        """All but the record, under `label` if its name changes from call to call."""
         handle = marker = domain = None
         try:
             if not self._is_prepared:
@@ -68,7 +68,7 @@ class Span(Scope):
             if self._annotation is not None and torch_api.profiler._is_profiler_enabled:
                 handle = annotations.open(self._annotation if label is None else kineto_safe(label))
             if markers.thread is not None:
-                marker = markers.open(label or self.title)
+                marker = markers.open(label or self.name)
             if self._domain is not None:
                 self._domain.push_range(
                     self._attributes if label is None else nvtx_ranges.attributes(label, self.color)
@@ -93,13 +93,13 @@ class Span(Scope):
 
     def _prepare(self) -> None:
         is_annotated, is_ranged = self._engine_emits() if self._engine_emits else (False, False)
-        self._annotation = None if is_annotated else kineto_safe(self.title)
+        self._annotation = None if is_annotated else kineto_safe(self.name)
         if self.nvtx and not is_ranged and (domain := nvtx_ranges.domain(self._journal)) is not None:
-            self._domain, self._attributes = domain, nvtx_ranges.attributes(self.title, self.color)
+            self._domain, self._attributes = domain, nvtx_ranges.attributes(self.name, self.color)
         else:
             self.when, self.nvtx = TRACING, False
         self._is_prepared = True
 
 
-def _copied_span(title: str, color: str | int | None, nvtx: bool) -> Span:
-    return Span(title, Journal(), color, nvtx)
+def _copied_span(name: str, color: str | int | None, nvtx: bool) -> Span:
+    return Span(name, Journal(), color, nvtx)

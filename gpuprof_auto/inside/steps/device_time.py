@@ -67,7 +67,7 @@ class DeviceTimer:
 
     def __init__(self, device: Any) -> None:
         self._device = device
-        self._is_capturing_graph = getattr(device, "is_current_stream_capturing", bool)
+        self._is_capturing_graph = getattr(device, "is_current_stream_capturing", lambda: False)
         self._gpus: dict[int, _Gpu] = {}
         self._used: dict[int, _Gpu] = {}  # by the current device, which need not be the one in use
 

@@ -38,7 +38,7 @@ _REPLACE = f"if (replacement__ := {_NOTIFY}) is not None: return replacement__"
 _TWIN_SHORTCUT = """
         if not (span__.when & twin__.conditions or twin__.profiler_namespace["_is_profiler_enabled"]):
             if (
-                rings__.claim is None or (name__ := span__.name) < 0
+                rings__.claim is None or (name__ := span__.code) < 0
                 or not (slot__ := next__(rings__.span_slots, 0) or rings__.take_span_slot())
             ):
                 return function__({arguments})

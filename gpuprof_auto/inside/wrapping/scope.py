@@ -36,18 +36,18 @@ class Scope(core.Scope):
         begin: Function | None = None,
         end: Function | None = None,
         *,
-        ask: Function | None = None,
+        hook: Function | None = None,
         when: int = ALWAYS,
         extent: Extent = Extent.STRETCH,
-        name: int = NOT_LOGGED,
+        code: int = NOT_LOGGED,
         ring: int = SPANS,
     ) -> None:
-        self.ask, self.begin, self.end, self.fail = ask, begin, end, guard.switch_off
-        self.when, self.extent, self.name, self.ring = when, extent, name, ring
+        self.hook, self.begin, self.end, self.fail = hook, begin, end, guard.switch_off
+        self.when, self.extent, self.code, self.ring = when, extent, code, ring
         guard.when_off.append(self.switch_off)
 
     def switch_off(self) -> None:
-        self.when, self.name = NEVER, NOT_LOGGED
+        self.when, self.code = NEVER, NOT_LOGGED
 
     def __reduce__(self) -> tuple[Any, ...]:
         # cloudpickle sends a function of __main__ by value, with the closure of our wrapper.

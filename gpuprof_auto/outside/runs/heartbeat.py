@@ -2,12 +2,12 @@
 
 import os
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
 from gpuprof_auto.outside.runs.decoding import UNDECODABLE
+from gpuprof_auto.procfs import read_stat
 from gpuprof_auto.rundir.layout import ProcessFolder
 from gpuprof_auto.rundir.tally import Standstill, read_state
 
@@ -56,6 +56,4 @@ def may_be_alive(folder: ProcessFolder, now_ns: int) -> bool:
 
 
 def is_stopped(pid: int) -> bool:
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in (b"T", b"t")
-    return False
+    return (stat := read_stat(pid)) is not None and stat.state in "Tt"

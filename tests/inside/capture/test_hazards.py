@@ -260,3 +260,19 @@ def test_a_run_directory_that_vanishes_costs_the_capture_only(project):
     run = project.profile("--capture decode:3")
     assert run.stdout == "8 False\n"
     assert "[capture-failed]" in run.stderr and "Traceback" not in run.stderr
+
+
+def test_an_error_of_ours_does_not_leave_the_profiler_running(project):
+    project.write(
+        "main.py",
+        TOKEN_LOOP,
+        """
+        from gpuprof_auto.inside.capture.trigger import Trigger
+        generate(3)
+        print(torch.autograd._profiler_enabled())
+        Trigger.continues_with = None
+        print(len(generate()), torch.autograd._profiler_enabled())
+        """,
+    )
+    run = project.profile("--capture any:50")
+    assert (run.stdout, run.warnings) == ("True\n8 False\n", ["capture-failed"])

@@ -22,17 +22,17 @@ PROGRAM = """
     def late(): return size
     def claim(ring, claimed): return memory, 4096, 1 << 16
 
-    def scope(ask, begin, end):
+    def scope(hook, begin, end):
         made = core.Scope()
-        made.name, made.ring, made.when = 1, SPANS, 1
-        made.ask, made.begin, made.end, made.fail = ask, begin, end, ignore
+        made.code, made.ring, made.when = 1, SPANS, 1
+        made.hook, made.begin, made.end, made.fail = hook, begin, end, ignore
         return made
 
     def scopes():
-        for ask in (None, answer, refuse, ignore, fail, interrupt):
+        for hook in (None, answer, refuse, ignore, fail, interrupt):
             for begin in (answer, ignore, fail):
                 for end in (None, answer, fail, interrupt):
-                    both = (scope(None, answer, answer), scope(ask, begin, end))
+                    both = (scope(None, answer, answer), scope(hook, begin, end))
                     with contextlib.suppress(KeyboardInterrupt):
                         core.enter(both, 1, argument, key=argument).leave()
                     with contextlib.suppress(KeyboardInterrupt), core.enter(both, 0, argument):

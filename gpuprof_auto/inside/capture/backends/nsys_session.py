@@ -12,8 +12,11 @@ from pathlib import Path
 
 from gpuprof_auto.inside.capture.backends.backend import Unavailable
 from gpuprof_auto.inside.mapping import FileLock
+from gpuprof_auto.polling import wait_until
 
 _LONGEST_WAIT_S = 5
+_OTHERS_BEGIN_S = 0.1  # a window that begins at once can lack the other processes' ranges
+_wait_until = functools.partial(wait_until, most_s=_LONGEST_WAIT_S, every_s=0.002)
 
 
 class NsysSession:
@@ -30,6 +33,7 @@ class NsysSession:
         self._is_leader = _try_lock(self._leading)  # held for life
         if self._is_leader:
             start()
+            time.sleep(_OTHERS_BEGIN_S)
             self._add(1 + self._count() % 2)  # an earlier leader may have been killed
         elif _wait_until(lambda: self._count() % 2 == 1 and self._count() > self._joined_at):
             self._joined_at = self._count()
@@ -58,15 +62,6 @@ class NsysSession:
 @functools.cache
 def session_of(path: Path, pid: int) -> NsysSession:
     return NsysSession(path)
-
-
-def _wait_until(is_so: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + _LONGEST_WAIT_S
-    while not is_so():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.002)
-    return True
 
 
 def _try_lock(lock: FileLock) -> bool:

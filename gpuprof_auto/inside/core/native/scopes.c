@@ -6,8 +6,8 @@ enum { ALWAYS = 1, PROFILING = 2, MOST_SCOPES = 16 };
 
 typedef struct {
     PyObject_HEAD
-    int name, ring, when;
-    PyObject *ask, *begin, *end, *fail;
+    int code, ring, when;
+    PyObject *hook, *begin, *end, *fail;
 } Scope;
 
 typedef struct Entered {
@@ -78,8 +78,8 @@ static PyObject *begin(Scope *scope, PyObject *const *args, size_t count, PyObje
     PyObject *token = NULL;
     raise_shield();
     if (is_inside_compiled_call() == false) {
-        PyObject *first = is_given(scope->ask) ? scope->ask : scope->begin;
-        bool is_answer = first == scope->ask;
+        PyObject *first = is_given(scope->hook) ? scope->hook : scope->begin;
+        bool is_answer = first == scope->hook;
         token = is_given(first) ? call(first, args, count, keywords) : NULL;
         if (is_answer && is_given(token) && is_given(scope->begin))
             Py_SETREF(token, token == Py_False ? NULL : call(scope->begin, &token, 1, NULL));
@@ -156,8 +156,8 @@ static PyObject *enter(PyObject *module, PyObject *const *args, Py_ssize_t count
             goto failed;
         self->parts[self->count].token = token;
         self->parts[self->count].span.record = NULL;
-        if (scope->name >= 0)
-            open_span(&self->parts[self->count].span, scope->ring == PAUSES ? PAUSES : SPANS, scope->name);
+        if (scope->code >= 0)
+            open_span(&self->parts[self->count].span, scope->ring == PAUSES ? PAUSES : SPANS, scope->code);
     }
     return (PyObject *)self;
 failed:
@@ -213,7 +213,7 @@ PyTypeObject EnteredType = {
 
 static int Scope_traverse(Scope *self, visitproc visit, void *arg)
 {
-    Py_VISIT(self->ask);
+    Py_VISIT(self->hook);
     Py_VISIT(self->begin);
     Py_VISIT(self->end);
     Py_VISIT(self->fail);
@@ -222,7 +222,7 @@ static int Scope_traverse(Scope *self, visitproc visit, void *arg)
 
 static int Scope_clear(Scope *self)
 {
-    Py_CLEAR(self->ask);
+    Py_CLEAR(self->hook);
     Py_CLEAR(self->begin);
     Py_CLEAR(self->end);
     Py_CLEAR(self->fail);
@@ -246,10 +246,10 @@ PyTypeObject ScopeType = {
     .tp_traverse = (traverseproc)Scope_traverse,
     .tp_clear = (inquiry)Scope_clear,
     .tp_members = (PyMemberDef[]){
-        {"name", T_INT, offsetof(Scope, name), 0, NULL},
+        {"code", T_INT, offsetof(Scope, code), 0, NULL},
         {"ring", T_INT, offsetof(Scope, ring), 0, NULL},
         {"when", T_INT, offsetof(Scope, when), 0, NULL},
-        {"ask", T_OBJECT, offsetof(Scope, ask), 0, NULL},
+        {"hook", T_OBJECT, offsetof(Scope, hook), 0, NULL},
         {"begin", T_OBJECT, offsetof(Scope, begin), 0, NULL},
         {"end", T_OBJECT, offsetof(Scope, end), 0, NULL},
         {"fail", T_OBJECT, offsetof(Scope, fail), 0, NULL},

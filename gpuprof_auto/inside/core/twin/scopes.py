@@ -10,16 +10,16 @@ from gpuprof_auto.inside.threads import get_ident
 
 conditions = ALWAYS
 profiler_namespace: dict[str, Any] = {"_is_profiler_enabled": False}
-_dynamo_frame_hook: Callable[[], object] = bool
+_dynamo_frame_hook: Callable[[], object] = bool  # which says False, until torch arrives
 
 
 class Scope:
     """What happens around a call. Its functions are shielded, and do not run inside a compiled call."""
 
-    name: int  # the code of its span in the log, or -1
+    code: int  # of its span's name in the log, or -1
     ring: int
-    when: int  # the conditions, of which one must hold for `ask` and `begin` to run
-    ask: Callable[..., Any] | None  # gets the call's arguments; an answer of None or False ends the matter
+    when: int  # the conditions, of which one must hold for `hook` and `begin` to run
+    hook: Callable[..., Any] | None  # gets the call's arguments; an answer of None or False ends the matter
     begin: Callable[..., Any] | None  # gets that answer, or else the arguments, and returns a token
     end: Callable[[Any], object] | None  # gets the token, unless that is None
     fail: Callable[[Exception], object]  # gets what any of those raises
@@ -83,21 +83,21 @@ def enter(scopes: Sequence[Scope], frames: int, /, *args: Any, **kwargs: Any) ->
     return entered
 
 
-def enter_each(scopes: Sequence[Scope], entered: Entered, may_ask: bool, args: Any, kwargs: Any) -> None:
+def enter_each(scopes: Sequence[Scope], entered: Entered, may_call: bool, args: Any, kwargs: Any) -> None:
     holding = conditions | PROFILING * profiler_namespace["_is_profiler_enabled"]
     for scope in scopes:
         token = None
-        if scope.when & holding and may_ask:
+        if scope.when & holding and may_call:
             try:
-                if scope.ask is None:
+                if scope.hook is None:
                     token = scope.begin(*args, **kwargs)  # type: ignore[misc]
-                elif (token := scope.ask(*args, **kwargs)) is not None and scope.begin is not None:
+                elif (token := scope.hook(*args, **kwargs)) is not None and scope.begin is not None:
                     token = None if token is False else scope.begin(token)
             except Exception as error:
                 token = None
                 scope.fail(error)
             holding = conditions | PROFILING * profiler_namespace["_is_profiler_enabled"]
-        span = None if scope.name < 0 else rings.open_span(scope.ring, scope.name)
+        span = None if scope.code < 0 else rings.open_span(scope.ring, scope.code)
         entered.parts += ((scope, token, span),)
 
 
