@@ -1,9 +1,11 @@
 """The steps of Transformers' two loops: `generate` and continuous batching."""
 
+import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -27,6 +29,8 @@ class _ThreadState(threading.local):
 
 
 _thread, _numbers = _ThreadState(), count(1)
+# No hook can report on a call that raises, so the next call does.
+_aborted: deque[dict[str, Any]] = deque(maxlen=1024)
 
 
 def own_model(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -43,7 +47,7 @@ def batching_settings(manager: Any, /, *args: Any, **kwargs: Any) -> dict[str, A
 
 @contextmanager
 def generating(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
-    outer = _thread.generation
+    outer, handled = _thread.generation, sys.exc_info()[1]
     _thread.generation = generation = _Generation(
         model, is_draft=outer is not None and outer.model is not model
     )
@@ -52,6 +56,8 @@ def generating(model: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
     finally:
         _thread.generation, _thread.ended = outer, generation
         generation.model = None  # or the program could not free it
+        if outer is None and sys.exc_info()[1] is not handled:
+            _aborted.append({"id": _thread.request_id, "event": "aborted", "time_ns": time.monotonic_ns()})
 
 
 def generation_begins(*args: Any, **kwargs: Any) -> list[dict[str, Any]] | None:
@@ -59,7 +65,11 @@ def generation_begins(*args: Any, **kwargs: Any) -> list[dict[str, Any]] | None:
     if _thread.generation is not None:
         return None
     _thread.request_id = f"generate-{next(_numbers)}"
-    return [{"id": _thread.request_id, "event": name} for name in ("arrived", "queued", "scheduled")]
+    events = [{"id": _thread.request_id, "event": name} for name in ("arrived", "queued", "scheduled")]
+    with suppress(IndexError):  # another thread may take the last
+        while True:
+            events.append(_aborted.popleft())
+    return events
 
 
 def generation_ends(result: Any, *args: Any, **kwargs: Any) -> list[dict[str, Any]] | None:

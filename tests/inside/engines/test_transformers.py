@@ -160,3 +160,20 @@ def test_a_model_whose_generate_raised_can_be_freed(project, tiny_llama):
         """,
     )
     assert project.profile().stdout == "True\n"
+
+
+def test_a_generate_that_raises_is_aborted_and_one_in_an_except_block_is_not(project, tiny_llama):
+    project.write(
+        "main.py",
+        programs.LOAD,
+        """
+        try:
+            generate(3, no_such_option=1)
+        except ValueError:
+            generate(4)
+        generate(5)
+        """,
+    )
+    run = project.profile("", "python", "main.py", tiny_llama)
+    finishes = {request.id: request.finish for request in requests_of(run.directory).requests}
+    assert finishes == {"generate-1": "aborted", "generate-2": "finished", "generate-3": "finished"}
