@@ -49,7 +49,7 @@ class Side(Samples):
         self._rows = np.flatnonzero((every.stage == stage) & is_undisturbed)
         self._has_spans = np.concatenate([activity.has_spans for activity in activities])[self._rows]
         self.steps = every[self._rows]
-        super().__init__(self.steps.load, self.steps.cycle_ns)
+        super().__init__(self.steps.load_bucket, self.steps.cycle_ns)
 
     def weights(self, buckets: Column, weight: Column) -> list[Column]:
         """For each activity. They share each bucket's weight among its steps, without the stalls."""

@@ -136,7 +136,7 @@ class Steps:
         return np.asarray(~self.is_captured & ~np.r_[False, self.is_captured][:-1])
 
     @property
-    def load(self) -> Column:
+    def load_bucket(self) -> Column:
         """Equal for steps of one stage and nearly the same batch, tokens and context."""
         key = self.stage.astype(np.int64)
         for size, ratio in (

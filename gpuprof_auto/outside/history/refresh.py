@@ -61,7 +61,7 @@ def _next_ns(sources: Sources, after_ns: int, end_ns: int) -> int:
 
 def _settled_ns(sources: Sources) -> int:
     """Up to when the logs will not change. By their own clocks, since the wall clock may have been set."""
-    live = [one for one in sources.processes if one.has_step_log() and one.folder.is_alive()]
+    live = [one for one in sources.processes if one.has_step_log() and not one.had_ended]
     times_ns = [] if live else [sources.life().until_ns + 1]
     for folder in (process.folder for process in live):
         if folder.local_pid is None:

@@ -108,7 +108,7 @@ def _loads(leaders: Sequence[LogActivity]) -> dict[int, LoadSums]:
         return {}
     steps = Steps.join([leader.steps[leader.steps.is_undisturbed] for leader in leaders])
     steps = steps[steps.stage == DECODE]
-    loads, medians_ns, counts = (column.tolist() for column in medians_by(steps.load, steps.cycle_ns))
+    loads, medians_ns, counts = (column.tolist() for column in medians_by(steps.load_bucket, steps.cycle_ns))
     commonest = sorted(zip(counts, loads, medians_ns, strict=True), reverse=True)[:_MOST_LOADS]
     return {load: LoadSums(count, round(count * math.log(max(ns, 1)), 3)) for count, load, ns in commonest}
 

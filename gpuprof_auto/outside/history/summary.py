@@ -73,7 +73,7 @@ class Summary(msgspec.Struct, frozen=True, omit_defaults=True):
     since_ns: int
     until_ns: int
     stages: dict[str, StageSums] = {}
-    loads: dict[int, LoadSums] = {}  # the commonest in decode, by `Steps.load`
+    loads: dict[int, LoadSums] = {}  # the commonest in decode, by `Steps.load_bucket`
     stalls: dict[str, StallSums] = {}  # by cause
     worst_stalls: list[Stall] = []
     requests: RequestSums = RequestSums()

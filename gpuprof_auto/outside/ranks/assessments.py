@@ -59,15 +59,25 @@ def not_slow(rank: JobRank, source: str, late: Lateness, doubt: str | None = Non
 
 
 def slow(
-    rank: JobRank, source: str, late: Lateness, cause: str | None, numbers: Column | None, what: str
+    rank: JobRank,
+    source: str,
+    late: Lateness,
+    cause: str | None,
+    numbers: Column | None,
+    what: str,
+    reason: str | None = None,
 ) -> Assessment:
-    """`numbers` are those of the steps that were compared; None if the trace marks no steps."""
+    """`numbers` are those of the steps that were compared; None if the trace marks no steps.
+
+    The evidence is `what`, then the amount, then `reason`.
+    """
     since = int(numbers[late.first]) if numbers is not None and late.pattern == "since" else None
     amount = f"{late.share:.0%}" if numbers is None else f"{in_ms(late.excess_ns)} a step ({late.share:.0%})"
     when = {
         "since": f" from step {since} on" if since else " of late",
         "intermittent": " on average, in bursts",
     }
+    amount += when.get(late.pattern or "", "") + (f": {reason}" if reason else "")
     basis = source if numbers is None else f"{source}, {counted(len(numbers) - late.first, 'step')}"
     return Assessment(
         rank,
@@ -78,7 +88,7 @@ def slow(
         cost_ns=None if numbers is None else late.excess_ns,
         pattern=late.pattern,
         since_step=since,
-        evidence=f"{what.replace('AMOUNT', amount + when.get(late.pattern or '', ''), 1)} [{basis}]",
+        evidence=f"{what} {amount} [{basis}]",
     )
 
 

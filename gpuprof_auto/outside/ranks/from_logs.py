@@ -104,8 +104,8 @@ def compare_logs(logs: list[RankSteps]) -> Comparison | None:
             continue
         load = more_load([log.steps for log in logs], group.rows, index, late)
         reason = load or _where(logs, index, late.excess_ns * (1 - late.first / len(numbers)), is_blind)
-        what = "its peers wait for it AMOUNT" + (f": {reason}" if reason else "")
-        comparison.assessments.append(slow(log.rank, LOGS, late, "load" if load else "host", numbers, what))
+        cause, what = "load" if load else "host", "its peers wait for it"
+        comparison.assessments.append(slow(log.rank, LOGS, late, cause, numbers, what, reason))
     return comparison
 
 

@@ -134,14 +134,12 @@ def _compare(by_rank: list[tuple[TraceActivity, ...]], parts: _Parts, is_by_step
             if not load and (doubt := _doubt_of_device(by_rank, parts, index)):
                 comparison.assessments.append(not_slow(rank, TRACES, overall[index], doubt))
                 continue
-            what, reason = "its kernels outside collectives run longer than its peers' by AMOUNT", load
+            what, reason = "its kernels outside collectives run longer than its peers' by", load
         else:
-            what = "it reaches collectives later than its peers by AMOUNT"
+            what = "it reaches collectives later than its peers by"
             reason = load or _where(by_rank, index, late if is_by_step else None)
         cause = "load" if load else "device" if late is device else "host"
-        comparison.assessments.append(
-            slow(rank, TRACES, late, cause, numbers, what + (f": {reason}" if reason else ""))
-        )
+        comparison.assessments.append(slow(rank, TRACES, late, cause, numbers, what, reason))
     return comparison
 
 

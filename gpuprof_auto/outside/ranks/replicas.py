@@ -21,6 +21,12 @@ class Replica(NamedTuple):
     time_ns: Column
 
 
+class _Judged(NamedTuple):
+    late: Lateness
+    rows: Column  # of the steps whose load some other replica had
+    excess_ns: Column  # in each of those
+
+
 def compare_replicas(replicas: list[Replica], source: str) -> Comparison:
     """Within each role. Where replicas share collectives, one's load does not explain its time."""
     independent = (replica for replica in replicas if not replica.ranks[0].shares_collectives)
@@ -29,12 +35,12 @@ def compare_replicas(replicas: list[Replica], source: str) -> Comparison:
 
 
 def _compare(replicas: list[Replica], source: str) -> Comparison:
-    loads = [replica.steps.load for replica in replicas]
+    loads = [replica.steps.load_bucket for replica in replicas]
     overall = _judge_at_matched_load(loads, [replica.time_ns for replica in replicas])
     on_device = _judge_at_matched_load(loads, [replica.steps.device_ns.clip(min=0) for replica in replicas])
     in_tail = _judge_at_matched_load(loads, [replica.steps.gpu_after_launch_ns for replica in replicas])
     comparison = Comparison()
-    for replica, (late, rows), (device, _), (tail, _) in zip(
+    for replica, (late, rows, _), (device, _, device_excess_ns), (tail, _, _) in zip(
         replicas, overall, on_device, in_tail, strict=True
     ):
         first, steps = replica.ranks[0], replica.steps
@@ -45,11 +51,12 @@ def _compare(replicas: list[Replica], source: str) -> Comparison:
             and is_device_time_its_own
             and (not late.pattern or 2 * device.excess_ns > late.excess_ns)
         ):
-            what = "its GPU takes longer than the other replicas' at the same load by AMOUNT"
+            what = "its GPU takes longer than the other replicas' at the same load by"
             assessment = slow(first, source, device, "device", steps.number[rows], what)
         elif late.pattern:
-            what = "it is slower than the other replicas at the same load by AMOUNT"
-            cause = None if device.pattern and not is_device_time_its_own else "host"
+            what = "it is slower than the other replicas at the same load by"
+            is_on_gpu = 2 * device_excess_ns[late.first :].mean() > late.excess_ns
+            cause = None if is_on_gpu or (device.pattern and not is_device_time_its_own) else "host"
             assessment = slow(first, source, late, cause, steps.number[rows], what)
         else:
             assessment = not_slow(first, source, late, None if len(rows) else _NO_OVERLAP)
@@ -61,22 +68,19 @@ def _compare(replicas: list[Replica], source: str) -> Comparison:
     return comparison
 
 
-def _judge_at_matched_load(loads: list[Column], times_ns: list[Column]) -> list[tuple[Lateness, Column]]:
-    """For each replica, also the rows of the steps whose load some other replica had.
-
-    One that slowed down at some step must lag any like steps of its peers since: they may have slowed too.
-    """
+def _judge_at_matched_load(loads: list[Column], times_ns: list[Column]) -> list[_Judged]:
+    """One that slowed down must lag any like steps of its peers since then: they may have slowed too."""
     judged = _against_usual_times(loads, times_ns)
-    if late_steps := [len(rows) - late.first for late, rows in judged if late.pattern == "since"]:
+    if late_steps := [len(rows) - late.first for late, rows, _ in judged if late.pattern == "since"]:
         last = slice(-min(late_steps), None)
         lately = _against_usual_times([load[last] for load in loads], [own[last] for own in times_ns])
-        for index, ((late, rows), (recent, matched)) in enumerate(zip(judged, lately, strict=True)):
-            if late.pattern == "since" and len(matched) >= FEWEST_STEPS and not recent.pattern:
-                judged[index] = recent, rows
+        for index, (whole, recent) in enumerate(zip(judged, lately, strict=True)):
+            if whole.late.pattern == "since" and len(recent.rows) >= FEWEST_STEPS and not recent.late.pattern:
+                judged[index] = whole._replace(late=recent.late)
     return judged
 
 
-def _against_usual_times(loads: list[Column], times_ns: list[Column]) -> list[tuple[Lateness, Column]]:
+def _against_usual_times(loads: list[Column], times_ns: list[Column]) -> list[_Judged]:
     own = [medians_by(load, time_ns) for load, time_ns in zip(loads, times_ns, strict=True)]
     keys = np.unique(np.concatenate([own_keys for own_keys, _, _ in own]))
     medians_ns = np.full((len(own), len(keys)), np.nan, np.float32)
@@ -88,5 +92,5 @@ def _against_usual_times(loads: list[Column], times_ns: list[Column]) -> list[tu
         rows = np.flatnonzero(~np.isnan(peers_ns))
         excess_ns = time_ns[rows] - peers_ns[rows]
         late = judge(excess_ns, peers_ns[rows], DEVICE_THRESHOLD, peers_excess_ns=np.inf)
-        judged.append((late, rows))
+        judged.append(_Judged(late, rows, excess_ns))
     return judged

@@ -64,6 +64,13 @@ def test_replicas_are_not_drained_for_a_host_that_is_slow_before_its_replay(tmp_
     assert [(rank.rank, rank.cause) for rank in ranks if rank.slow] == [(0, None)]
 
 
+def test_a_slow_gpu_that_shows_only_under_load_is_not_called_a_slow_host(tmp_path):
+    light, heavy = (Batch(ms, launches=24, schedule=60, size=size) for ms, size in ((17.5, 8), (30, 64)))
+    work = [[light] * 120 + [heavy] * 40] * 3
+    ranks = report_on(tmp_path, work, SYNC, [1.37, 1, 1], are_replicas=True).ranks.ranks
+    assert [(rank.rank, rank.cause) for rank in ranks if rank.slow] == [(0, None)]
+
+
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_replica_with_a_slow_gpu_is_named(tmp_path, loop):
     ranks = report_on(tmp_path, [[Batch(10)] * 100] * 3, loop, [1, 1.2, 1], are_replicas=True).ranks.ranks
