@@ -16,6 +16,12 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def listed(words: Iterable[str]) -> str:
+    """a, b and c"""
+    *first, last = words
+    return f"{', '.join(first)} and {last}" if first else last
+
+
 def name_ranks(numbers: Iterable[int]) -> str:
     distinct = set(numbers)
     return f"{'rank' if len(distinct) == 1 else 'ranks'} {as_ranges(distinct)}"
@@ -56,3 +62,15 @@ def in_time(duration_ns: float) -> str:
 def in_ms(duration_ns: float) -> str:
     ms = duration_ns / 1e6
     return f"{ms:,.{0 if abs(ms) >= 100 else 1 if abs(ms) >= 10 else 2}f} ms"
+
+
+def in_bytes(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
+def in_flops(count: float) -> str:
+    return (
+        f"{count / 1e12:,.1f} TFLOP"
+        if count >= 1e12
+        else f"{count / 1e9:,.{1 if count >= 1e9 else 3}f} GFLOP"
+    )

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from gpuprof_auto.outside.runs.manifest import CaptureOutcome, Manifest
-from gpuprof_auto.outside.words import as_ranges, counted, in_time, name_of_records, name_ranks
+from gpuprof_auto.outside.words import as_ranges, counted, in_time, listed, name_of_records, name_ranks
 from gpuprof_auto.rundir.layout import RunDirectory
 
 _MOST_LINES = 20  # of one kind
@@ -144,7 +144,7 @@ def _overwritten(manifest: Manifest) -> Iterator[str]:
             if "steps" in log.kinds and log.first_step
             else ""
         )
-        kinds = " and ".join(map(name_of_records, log.kinds))
+        kinds = listed(map(name_of_records, log.kinds))
         text = f"its oldest {kinds} are overwritten{begins}"
         alike.setdefault(text, []).extend([] if log.rank is None else [log.rank])
     for text, ranks in alike.items():

@@ -43,7 +43,7 @@ def hangs_of(sources: Sources) -> list[Hang]:
             merged[same] = msgspec.structs.replace(
                 merged[same], since_s=max(hang.since_s, merged[same].since_s)
             )
-    return sorted(merged, key=lambda hang: hang.started)
+    return sorted(map(words.afterwards, merged), key=lambda hang: hang.started)
 
 
 def present_hang(sources: Sources, reads_stack: bool = True) -> Hang | None:

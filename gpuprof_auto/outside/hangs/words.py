@@ -1,8 +1,12 @@
 """A verdict as a sentence, with a next step."""
 
+import msgspec
+
+from gpuprof_auto.outside.advice import AFTER_STALLS
 from gpuprof_auto.outside.groups import group_by
 from gpuprof_auto.outside.hangs import record as reasons
 from gpuprof_auto.outside.hangs.position import Position
+from gpuprof_auto.outside.hangs.record import Hang
 from gpuprof_auto.outside.hangs.verdict import HangVerdict
 from gpuprof_auto.outside.words import name_ranks
 
@@ -34,6 +38,16 @@ _NEXT_STEPS = {
     reasons.ALL_STUCK: "Look for what they share, such as the network, a file system or a lock.",
     reasons.UNSEEN: "Give the folders of all nodes to gpuprof status, to see which rank it is.",
 }
+_NEXT_STEPS_AFTERWARDS = {  # the pid may be another process's by then
+    reasons.STOPPED: AFTER_STALLS["stopped"],
+    reasons.GIL: "If it hangs again, py-spy dump --native shows the native call.",
+}
+
+
+def afterwards(hang: Hang) -> Hang:
+    """One that is over calls for nothing to be done to its process."""
+    next_step = _NEXT_STEPS_AFTERWARDS.get(hang.reason, hang.next_step)
+    return msgspec.structs.replace(hang, next_step=next_step) if hang.ended else hang
 
 
 def next_step_of(reason: str, pid: int, host: str) -> str:

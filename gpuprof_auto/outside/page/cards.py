@@ -68,9 +68,8 @@ def cards_of(report: Report, series: Series, ids: Container[str]) -> list[Card]:
         for finding in sorted(report.findings, key=_order)
     ]
     if (verdict := report.ranks) and verdict.verdict != SLOW_RANK and "ranks" in ids:
-        headline = (
-            "No rank is slow" if verdict.verdict == HEALTHY else "Too little evidence to judge the ranks"
-        )
+        healthy = "No rank is slow in the latest steps" if report.history else "No rank is slow"
+        headline = healthy if verdict.verdict == HEALTHY else "Too little evidence to judge the ranks"
         cards.append(
             Card("plain", headline, verdict.sentences, verdict.next_step, "", "", None, Link("#ranks"))
         )
@@ -97,7 +96,7 @@ def _cost(finding: Finding, report: Report) -> tuple[str, str]:
         return in_units(finding.moment.duration_ms), "without a step"
     if finding.cost_share is None:
         return "", "cost not measured" if _is_problem(finding) else ""
-    is_recent = report.history and not finding.kind.endswith("_in_history")
+    is_recent = report.history and not finding.is_of_whole_period
     whole = "of the time, by the trace" if finding.stage else "of recent time" if is_recent else "of the time"
     return in_percent(finding.cost_share), _SHARE_OF.get(finding.kind, whole)
 

@@ -25,7 +25,7 @@ from gpuprof_auto.outside.page.plots import as_label, axis, height_of_rows, rows
 from gpuprof_auto.outside.page.short_names import short_names
 from gpuprof_auto.outside.report.build import Report, Series
 from gpuprof_auto.outside.report.work import WHOLE_TRACE, Gpu, Kernel, Work, one_step_of
-from gpuprof_auto.outside.words import capitalized
+from gpuprof_auto.outside.words import capitalized, in_bytes, in_flops
 from gpuprof_auto.settings.windows import STAGES
 
 _MOST_DRAWN = 2000  # kernels
@@ -62,17 +62,22 @@ def limit_table(limit: Limit) -> Table:
         return [Cell(name), percent(share), Cell(value=share, bars=bars)]
 
     note = (
-        f"On one rank, a step reads {number(limit.bytes / 1e9, 'GB').text} and does"
-        f" {number(limit.flops / 1e9, 'GFLOP').text}, in {in_units(limit.measured_ms)}."
+        f"On one rank, a step reads {in_bytes(limit.bytes)} and does"
+        f" {in_flops(limit.flops)}, in {in_units(limit.measured_ms)}."
     )
     if limit.least_ms is not None:
         peak = "bandwidth" if limit.bound == MEMORY else "compute"
         note += f" The {peak} of {limit.device or 'the device'} allows {in_units(limit.least_ms)}."
     note += "".join(f" {capitalized(one)}." for one in limit.notes)
+    id, title = id_of("limit", limit.stage), f"Distance of {limit.stage} to the limit"
+    if limit.share_of_peak is None:
+        per_s = 1e3 / max(limit.measured_ms, 1e-9)
+        rates = {"Reading memory": in_bytes(limit.bytes * per_s), "Computing": in_flops(limit.flops * per_s)}
+        rows = [[Cell(work), Cell(f"{rate}/s")] for work, rate in rates.items()]
+        return Table(id, title, ["Work", "Rate reached"], rows, note, is_half=True)
     rows = [row("The whole step", limit.share_of_peak)]
     rows += [row(_name_of(kind), share) for kind, share in limit.share_of_peak_by_kind.items()]
-    title = f"Distance of {limit.stage} to the limit"
-    return Table(id_of("limit", limit.stage), title, ["Work", "Share of peak", ""], rows, note, is_half=True)
+    return Table(id, title, ["Work", "Share of peak", ""], rows, note, is_half=True)
 
 
 def _name_of(kind: str) -> str:

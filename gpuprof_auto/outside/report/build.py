@@ -24,7 +24,7 @@ from gpuprof_auto.outside.report.costs import CaptureCost, FrontEndPauses, cost_
 from gpuprof_auto.outside.report.finding import Finding, share_of
 from gpuprof_auto.outside.report.findings import find
 from gpuprof_auto.outside.report.history import change_finding, history_findings
-from gpuprof_auto.outside.report.stages import Stage, describe_stages
+from gpuprof_auto.outside.report.stages import Stage, describe_stages, total_ms_of
 from gpuprof_auto.outside.report.work import Work, describe_work
 from gpuprof_auto.outside.requests.answer import Requests, describe_requests
 from gpuprof_auto.outside.requests.parts import PARTS
@@ -81,7 +81,9 @@ def build_report(selection: Selection, given: Given | None = None) -> tuple[Repo
     report, series = _Builder(selection, given or Given()).build()
     history, change = selection.history, find_change(selection.summaries)
     series.summaries = selection.summaries if history or change else []
-    earlier = [*([change_finding(change)] if change else ()), *(history_findings(history) if history else ())]
+    earlier = [change_finding(change)] if change else []
+    if history:
+        earlier += history_findings(history, report.stall_groups, total_ms_of(report.stages))
     findings = report.findings
     if earlier or (history and not report.stages):
         findings = [finding for finding in findings if finding.kind not in ("healthy", "no_evidence")]

@@ -22,6 +22,11 @@ class Finding:
     stage: str | None = None
     moment: Moment | None = None
 
+    @property
+    def is_of_whole_period(self) -> bool:
+        """The others know only the steps that were read, which in a long run are the latest."""
+        return self.kind in ("hang", "gpu_health", "lasting_change") or self.kind.endswith("_in_history")
+
 
 def share_of(lost_ms: float, total_ms: float) -> float:
     return round(min(float(lost_ms) / max(float(total_ms), 1e-9), 1.0), 4)

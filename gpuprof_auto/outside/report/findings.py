@@ -14,14 +14,14 @@ from gpuprof_auto.outside.ranks.verdict import SLOW_RANK, Verdict
 from gpuprof_auto.outside.report.costs import FrontEndPauses
 from gpuprof_auto.outside.report.finding import FEWEST_STEPS, Finding, Moment, capture_command, share_of
 from gpuprof_auto.outside.report.host_bound import host_bound
-from gpuprof_auto.outside.report.stages import Stage, share_of_stage
+from gpuprof_auto.outside.report.stages import Stage, share_of_stage, total_ms_of
 from gpuprof_auto.outside.report.time_spent import time_spent
 from gpuprof_auto.outside.report.work import Work, one_step_of
 from gpuprof_auto.outside.requests.tails import Tail
 from gpuprof_auto.outside.stalls.answer import StallGroup, name_of_cause
 from gpuprof_auto.outside.stalls.token_gaps import Condition
 from gpuprof_auto.outside.traces.columns import Column
-from gpuprof_auto.outside.words import as_ranges, capitalized, counted, in_time
+from gpuprof_auto.outside.words import as_ranges, capitalized, counted, in_time, name_ranks
 
 _EXPOSED_SHARE = 0.15
 _EAGER_SHARE = 0.05
@@ -59,7 +59,7 @@ def find(
     `request_shares` has each part's share of all requests' time.
     """
     calm = steps[steps.is_undisturbed] if steps else None
-    total_ms = max(sum(stage.total_ms for stage in stages.values()), 1e-9)
+    total_ms = max(total_ms_of(stages), 1e-9)
     findings = [
         *_hangs(hangs),
         *_slow_rank(verdict, steps),
@@ -83,11 +83,8 @@ def find(
 
 def _hangs(hangs: list[Hang]) -> Iterator[Finding]:
     for hang in sorted(hangs, key=lambda hang: (hang.ended is not None, -hang.since_s))[:_MOST_HANGS]:
-        headline = (
-            f"A hang of rank {as_ranges(hang.waiting_for)} stops the run"
-            if hang.waiting_for
-            else "A hang stops the run"
-        )
+        subject = f"A hang of {name_ranks(hang.waiting_for)}" if hang.waiting_for else "A hang"
+        headline = f"{subject} {'held' if hang.ended else 'holds'} the run up"
         moment = Moment(
             hang.started.astimezone().isoformat(timespec="milliseconds"), None, hang.since_s * 1e3
         )

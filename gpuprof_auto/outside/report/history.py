@@ -7,12 +7,13 @@ from gpuprof_auto.outside.advice import AFTER_STALLS
 from gpuprof_auto.outside.history.answer import History
 from gpuprof_auto.outside.history.changes import Change
 from gpuprof_auto.outside.report.finding import Finding, Moment, share_of
-from gpuprof_auto.outside.stalls.answer import name_of_cause
+from gpuprof_auto.outside.stalls.answer import Stall, StallGroup, name_of_cause
 from gpuprof_auto.outside.tables import Table
 from gpuprof_auto.outside.words import capitalized, counted, in_time
 
 _NOTICEABLE_MS, _LOST_SHARE, _LATE_SHARE = 100, 0.02, 0.05
 _MOST_CAUSES = 3
+_ALIKE = 1.5
 
 
 def change_finding(change: Change) -> Finding:
@@ -29,10 +30,13 @@ def change_finding(change: Change) -> Finding:
     )
 
 
-def history_findings(history: History) -> Iterator[Finding]:
+def history_findings(history: History, latest: list[StallGroup], latest_ms: float) -> Iterator[Finding]:
+    """What the latest steps, which took `latest_ms` and had these stalls, do not show."""
     total_ms = max(sum(stage.total_ms for stage in history.stages.values()), 1e-9)
     for group in [group for group in history.stall_groups if group.cause != "capture"][:_MOST_CAUSES]:
         longest, share = group.longest, share_of(group.lost_ms, total_ms)
+        if _is_as_of_late(share, longest, [one for one in latest if one.cause == group.cause], latest_ms):
+            continue
         if share >= _LOST_SHARE or (longest and longest.duration_ms - longest.expected_ms >= _NOTICEABLE_MS):
             day = f"{longest.time[:10]} " if longest and longest.time else ""
             yield Finding(
@@ -60,10 +64,17 @@ def history_findings(history: History) -> Iterator[Finding]:
         yield Finding(
             "lateness_in_history",
             late,
-            "For the cause, see whether it still is: gpuprof ranks RUN --last 10m",
+            "To see whether it is still late, and why: gpuprof ranks RUN --last 10m",
             f"{capitalized(name)} kept its peers waiting over the whole period",
             history.lateness[name],
         )
+
+
+def _is_as_of_late(share: float, longest: Stall | None, latest: list[StallGroup], latest_ms: float) -> bool:
+    latest_share = share_of(sum(group.lost_ms for group in latest), latest_ms)
+    return share <= _ALIKE * latest_share and any(
+        not longest or longest.duration_ms <= _ALIKE * group.longest.duration_ms for group in latest
+    )
 
 
 def describe_lateness(history: History) -> str | None:
@@ -86,7 +97,7 @@ def stall_tables(history: History) -> Iterator[Table]:
     yield Table(
         "All stalls of the period",
         ["cause", "stalls", "seconds lost"],
-        [[group.cause.replace("_", " "), group.count, group.lost_ms / 1e3] for group in history.stall_groups],
+        [[name_of_cause(group.cause), group.count, group.lost_ms / 1e3] for group in history.stall_groups],
     )
     yield Table(
         "Its longest stalls",

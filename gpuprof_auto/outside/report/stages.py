@@ -43,9 +43,13 @@ def describe_stages(activities: Sequence[Activity]) -> dict[str, Stage]:
     return stages
 
 
+def total_ms_of(stages: Mapping[str, Stage]) -> float:
+    return sum(stage.total_ms for stage in stages.values())
+
+
 def share_of_stage(stages: Mapping[str, Stage], name: str) -> float:
     """Of the time. A trace that marks no steps is all that there is."""
-    total_ms = sum(stage.total_ms for stage in stages.values())
+    total_ms = total_ms_of(stages)
     return stages[name].total_ms / total_ms if name in stages and total_ms else 1.0
 
 

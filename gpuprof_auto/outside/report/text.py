@@ -15,7 +15,13 @@ _LONG_START_MS = 20_000
 
 def first_screen(report: Report) -> Iterator[str | Table]:
     yield report.period.sentence if report.period else ""
-    for finding in report.findings:
+    findings = report.findings
+    if report.history and report.stages:
+        for finding in (finding for finding in findings if finding.is_of_whole_period):
+            yield from bullet(finding.sentence, finding.next_step)
+        yield "In the latest steps:"
+        findings = [finding for finding in findings if not finding.is_of_whole_period]
+    for finding in findings:
         yield from bullet(finding.sentence, finding.next_step)
     if report.ranks and report.ranks.verdict != SLOW_RANK:
         yield from bullet(f"Ranks: {' '.join(report.ranks.lines())}")

@@ -7,7 +7,7 @@ from gpuprof_auto.outside.evidence.kinds import COMMUNICATION
 from gpuprof_auto.outside.limits.answer import MEMORY, Limit
 from gpuprof_auto.outside.report.finding import Finding, capture_command
 from gpuprof_auto.outside.report.work import WHOLE_TRACE, Work, one_step_of
-from gpuprof_auto.outside.words import capitalized, in_time
+from gpuprof_auto.outside.words import capitalized, in_bytes, in_flops, in_time
 
 _MOST_KINDS = 3
 _MOST_UNNAMED = 0.5  # of the time in kernels
@@ -30,9 +30,8 @@ def time_spent(work: Mapping[str, Work], limits: list[Limit]) -> Iterator[Findin
         if limit.share_of_peak is not None:
             yield _distance(limit, work.get(limit.stage))
         elif limit.device or (limit.stage in work and work[limit.stage].gpu):
-            sentence = (
-                f"A {limit.stage} step needs {_bytes(limit)} and {_flops(limit)}, but its limit is not known."
-            )
+            needs = f"{in_bytes(limit.bytes)} and {in_flops(limit.flops)}"
+            sentence = f"A {limit.stage} step needs {needs}, but its limit is not known."
             yield Finding(
                 "limit_unknown",
                 sentence,
@@ -86,9 +85,9 @@ def _by_kind(stage: str, work: Work, has_limit: bool) -> Finding:
 def _distance(limit: Limit, work: Work | None) -> Finding:
     assert limit.least_ms is not None and limit.share_of_peak is not None
     need, peak = (
-        (f"reads {_bytes(limit)}", "bandwidth")
+        (f"reads {in_bytes(limit.bytes)}", "bandwidth")
         if limit.bound == MEMORY
-        else (f"does {_flops(limit)}", "compute")
+        else (f"does {in_flops(limit.flops)}", "compute")
     )
     device, least, took = (
         limit.device or "the device",
@@ -124,14 +123,6 @@ def _distance(limit: Limit, work: Work | None) -> Finding:
         f"{capitalized(peak)} sets the limit of {limit.stage}, which is at {limit.share_of_peak:.0%} of it"
     )
     return Finding("limit", " ".join(sentences), " ".join(next_steps) or None, headline, stage=limit.stage)
-
-
-def _bytes(limit: Limit) -> str:
-    return f"{limit.bytes / 1e9:,.{1 if limit.bytes >= 1e9 else 3}f} GB"
-
-
-def _flops(limit: Limit) -> str:
-    return f"{limit.flops / 1e12:,.1f} TFLOP" if limit.flops >= 1e12 else f"{limit.flops / 1e9:,.1f} GFLOP"
 
 
 def _shortened(name: str) -> str:

@@ -56,6 +56,17 @@ def test_its_own_launcher_knows_why(tmp_path):
     assert [hang.reason for hang in hangs_of(Sources(runs))] == ["stopped"]
 
 
+def test_a_hang_that_is_over_is_not_told_to_go_on(tmp_path):
+    write_rank(tmp_path, 0, WAITS), write_rank(tmp_path, 1, BLOCKED)
+    now = structs.replace(present_hang(Sources([tmp_path])), reason="stopped", next_step="kill -CONT 7")
+    past = structs.replace(
+        now, started=now.started - timedelta(hours=2), ended=now.started - timedelta(hours=1)
+    )
+    for hang in (past, now):
+        save_hang(RunDirectory(tmp_path), hang)
+    assert ["kill" in hang.next_step for hang in hangs_of(Sources([tmp_path]))] == [False, True]
+
+
 def test_a_hang_that_follows_another_at_once_is_one_more(tmp_path):
     write_rank(tmp_path, 0, WAITS), write_rank(tmp_path, 1, BLOCKED)
     last = present_hang(Sources([tmp_path]))

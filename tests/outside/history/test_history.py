@@ -61,6 +61,18 @@ def test_the_whole_report_counts_every_step_and_says_what_it_has_in_detail(old_r
     assert [finding["kind"] for finding in report["findings"]] == ["stalls_in_history"]
 
 
+@pytest.mark.parametrize(("early_ms", "kinds"), [(3000, ["stalls"]), (9000, ["stalls_in_history", "stalls"])])
+def test_earlier_stalls_are_told_apart_only_if_they_were_worse_than_the_latest(tmp_path, early_ms, kinds):
+    forward = jittered(99.4, (1, 3000), spread=0.002)
+    forward[0, [1000, 2800]] += early_ms, 3000
+    (log,) = in_lockstep(forward, np.full((1, 3000), 0.5))
+    log.pauses = [("gc generation 2", 1001, early_ms), ("gc generation 2", 2801, 3000)]
+    run = RunFolder(without_early_steps(summarized(write_ranks(tmp_path / "run", [log])), 500))
+    assert [finding["kind"] for finding in run.json("report")["findings"]] == kinds
+    whole, latest = run.gpuprof("report").stdout.split("In the latest steps:")
+    assert ("step 1001" in whole, "step 2801" in latest) == (len(kinds) == 2, True)
+
+
 def test_the_page_shows_the_whole_life(old_run, tmp_path):
     old_run.gpuprof("report", "--html", tmp_path / "page.html")
     with opened(tmp_path / "page.html") as page:

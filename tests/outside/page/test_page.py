@@ -28,6 +28,8 @@ from tests.support.scripted_server import ScriptedServer
 from tests.support.simulated_logs import CHRISTMAS_NS, Log, in_lockstep, jittered, write_ranks
 from tests.support.simulated_traces import LAYERS, Kernel
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "</script><img src=x onerror=\"document.title='run'\"><b>\x1b[2J{{7*7}}"
 UNREADABLE = re.compile(r"cpu_starved|other_prefills|\d,\d{3} ms|\b\d+\.00\b(?! m?s)|\bnan\b|\bNone\b")
 
@@ -121,6 +123,15 @@ def test_one_real_step_opens_on_its_kernels_and_its_limit(page_of, real_traces):
         assert kernels.locator("pre:visible").inner_text().startswith("Cijk_Alik_Bljk_BBS_BH_Bias")
 
 
+def test_on_an_unknown_device_the_limit_gives_the_rates_reached(page_of, tmp_path):
+    server = ScriptedServer()
+    server.decode(300, batch=8, ms=100)
+    with page_of(server.write(tmp_path / "run"), [], QWEN3_8B) as page:
+        (_, read), _ = rows_of(page, "limit-decode")
+    # A step reads 7.6 billion weights of two bytes, and a little cache.
+    assert float(read.removesuffix(" GB/s")) == pytest.approx(15.1 / 0.1, rel=0.02)
+
+
 def test_real_ranks_are_pictured_by_who_is_waited_for(page_of, real_traces):
     with page_of(real_traces / "kineto/training-8-ranks") as page:
         rows = rows_of(page, "suspects")
@@ -155,7 +166,7 @@ def test_a_freeze_of_one_rank_shows_in_its_row_alone(page_of, tmp_path):
     add_samples(run, 3, np.full(100, 1200), reasons=1)
     with page_of(run) as page:
         assert_readable(page)
-        assert page.locator(".cards h3").first.inner_text() == "A hang of rank 2 stops the run"
+        assert page.locator(".cards h3").first.inner_text() == "A hang of rank 2 held the run up"
         assert page.text_content("#hang-list pre") == HOSTILE
         page.locator("#hang-list a").click()
         assert np.mean(zoomed(page, "step-times")) == pytest.approx(began.timestamp() + 10, abs=0.01)
