@@ -17,7 +17,8 @@ from gpuprof_auto.outside.readers.archives import DAMAGED_DATA, file_on_disk, op
 MAX_EXPANDED_BYTES = 16 << 30
 MAX_EXPANSION = 500  # real traces expand 10 to 60 times
 _FREE_EXPANSION_BYTES = 64 << 20
-_BLOCK_BYTES = 1 << 18
+_BLOCK_BYTES = 1 << 19
+_PACKED_BYTES = 1 << 15  # which mostly expand to one block: each block has a fixed cost for its reader
 _GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_MAGICS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd begins with a frame to skip
 
@@ -62,7 +63,7 @@ def _expand(file: IO[bytes], repairs: Counter[str]) -> Iterator[bytes]:
     magic = file.read(4)
     file.seek(0)
     if magic.startswith(_GZIP_MAGIC):
-        return _gunzip(iter(lambda: file.read(_BLOCK_BYTES // 8), b""), repairs)
+        return _gunzip(iter(lambda: file.read(_PACKED_BYTES), b""), repairs)
     return _unzstd(file, repairs) if magic in _ZSTD_MAGICS else iter(lambda: file.read(_BLOCK_BYTES), b"")
 
 
@@ -70,7 +71,7 @@ def _unzstd(file: IO[bytes], repairs: Counter[str]) -> Iterator[bytes]:
     try:
         # The small reads keep what precedes a cut, since Arrow drops the read that meets it.
         with pa.CompressedInputStream(pa.PythonFile(file, "r"), "zstd") as stream:
-            yield from iter(lambda: stream.read(_BLOCK_BYTES // 4), b"")
+            yield from iter(lambda: stream.read(2 * _PACKED_BYTES), b"")
     except OSError:
         repairs["its zstd data is cut short or damaged; all from shortly before there on is lost"] = 1
 

@@ -107,14 +107,15 @@ class _Reader:
         self._odd_ids = Codes[Id | None]()
         self._args = bytearray()
         self._args_lengths: list[Column] = []
+        self._args_count = 0
 
     def add(self, batch: list[_Event]) -> None:
         count = len(batch)
-        styles = np.array(self._find_styles(batch), np.int32)
+        styles = np.fromiter(self._find_styles(batch), np.int32, count)
         self._kind_and_track += map(self._describe, self._styles.all[len(self._kind_and_track) :])
         kind, track = np.array(self._kind_and_track, np.int32).T.take(styles, axis=1)
-        start_us = np.array([event.ts for event in batch])
-        duration_us = np.array([event.dur for event in batch])
+        start_us = np.fromiter([event.ts for event in batch], float, count)
+        duration_us = np.fromiter([event.dur for event in batch], float, count)
         is_timed = (abs(start_us) < _LARGEST_TIME_US) & (abs(duration_us) < _LARGEST_TIME_US // 2)
         start_ns = _as_ns(np.where(is_timed, start_us, 0))
         for row in np.flatnonzero(start_us > _EXACT_IN_A_FLOAT_US).tolist():
@@ -128,13 +129,13 @@ class _Reader:
             )  # as viewers name a series
         args = [event.args for event in batch]
         self._args += b"".join(args)
-        first_args = sum(map(len, self._args_lengths))
+        first_args, self._args_count = self._args_count, self._args_count + count
         self._args_lengths.append(np.fromiter(map(len, args), np.int64, count))
         names = self._names
         events = Events(
             kind=kind,
             track=track,
-            name=np.array([names[event.name] for event in batch], np.int32),
+            name=np.fromiter([names[event.name] for event in batch], np.int32, count),
             start_ns=start_ns,
             duration_ns=_as_ns(np.where(is_timed, duration_us, 0)),
             link=link,
