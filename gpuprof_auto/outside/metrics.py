@@ -65,7 +65,7 @@ class _Runs(Collector):
 
 def _of_run(sources: Sources, state: State) -> Iterator[Metric]:
     total, minute = state.total, state.unwritten.get(MINUTES.name)
-    is_live = any(process.folder.is_alive() for process in sources.processes)
+    is_live = any(not process.had_ended for process in sources.processes)
     is_fresh = minute is not None and total.until_ns - minute.until_ns < _FRESH_NS
     yield _step_times(total.stages)
     yield _gauge(

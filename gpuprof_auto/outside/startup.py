@@ -64,11 +64,11 @@ class _Stretch(NamedTuple):
     packages_ns: dict[str, int]
 
 
-class _Process:
+class _ProcessTimes:
     def __init__(self, process: Process, start_ns: int, now_ns: int) -> None:
         self.start_ns, self.is_worker = start_ns, process.last(WorkerReady) is not None
         lengths_ns = {ended.number: ended.duration_ns for ended in process.every(PhaseEnded)}
-        open_until_ns = now_ns if process.folder.is_alive() else 0
+        open_until_ns = 0 if process.had_ended else now_ns
         phases = [phase for phase in process.every(PhaseBegan) if phase.name.startswith(_PHASE)]
         self.phases = [
             _Stretch(
@@ -104,25 +104,29 @@ class _Process:
         return passed, -sum(self.phase_edges_ns[passed : passed + 1])
 
 
-def read_startup(logs: Sequence[Process], manifests: Sequence[Manifest] = ()) -> Startup | None:
+def read_startup(processes: Sequence[Process], manifests: Sequence[Manifest] = ()) -> Startup | None:
     """None if the run kept no such record, or ended without a step."""
-    first_ns = min((step.unix_time_ns for log in logs if (step := log.last(FirstStep))), default=None)
-    if first_ns is None and not any(log.folder.is_alive() for log in logs):
+    first_ns = min(
+        (step.unix_time_ns for process in processes if (step := process.last(FirstStep))), default=None
+    )
+    if first_ns is None and all(process.had_ended for process in processes):
         return None
     end_ns = first_ns or time.time_ns()
-    processes = [
-        _Process(log, started.unix_time_ns, end_ns)
-        for log in logs
-        if (started := log.last(ProcessStarted)) and started.unix_time_ns and started.unix_time_ns < end_ns
+    times = [
+        _ProcessTimes(process, started.unix_time_ns, end_ns)
+        for process in processes
+        if (started := process.last(ProcessStarted))
+        and started.unix_time_ns
+        and started.unix_time_ns < end_ns
     ]
-    if not processes:
+    if not times:
         return None
-    recorded_ns = min(process.start_ns for process in processes)
+    recorded_ns = min(one.start_ns for one in times)
     launch_ns = min([recorded_ns, *_launches_ns(manifests)])
     parts_ns, packages_ns = Counter({_BEFORE: recorded_ns - launch_ns}), Counter[str]()
-    last_phase = max((p for one in processes for p in one.phases), key=lambda p: p.end_ns, default=None)
+    last_phase = max((p for one in times for p in one.phases), key=lambda p: p.end_ns, default=None)
     ready_ns, stretch = last_phase.end_ns if last_phase and first_ns else end_ns, None
-    for (since_ns, until_ns), stretch in _critical_path(processes, Period(recorded_ns, end_ns)):
+    for (since_ns, until_ns), stretch in _critical_path(times, Period(recorded_ns, end_ns)):
         parts_ns[stretch.name if stretch else IDLE if since_ns >= ready_ns else UNNAMED] += (
             until_ns - since_ns
         )
@@ -146,7 +150,9 @@ def _launches_ns(manifests: Sequence[Manifest]) -> Iterator[int]:
             continue
 
 
-def _critical_path(processes: list[_Process], period: Period) -> Iterator[tuple[Period, _Stretch | None]]:
+def _critical_path(
+    processes: list[_ProcessTimes], period: Period
+) -> Iterator[tuple[Period, _Stretch | None]]:
     """The rank that is furthest behind. Where that shows nothing, the youngest other process that does."""
     others = sorted((one for one in processes if not one.is_worker), key=lambda one: -one.start_ns)
     workers = [one for one in processes if one.is_worker]

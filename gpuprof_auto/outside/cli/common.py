@@ -1,5 +1,6 @@
 """What the commands share: the options that set variables, and the way that errors and news are shown."""
 
+import functools
 import json
 import os
 import signal
@@ -85,8 +86,13 @@ def say_lines(lines: Iterable[str]) -> None:
 
 
 def warn_of(problems: Iterable[str]) -> None:
-    for problem in dict.fromkeys(problems):
-        say(f"warning: {problem}")
+    for problem in problems:
+        _warn_once(problem)
+
+
+@functools.cache
+def _warn_once(problem: str) -> None:
+    say(f"warning: {problem}")
 
 
 def as_text(parts: Iterable[str | Table], most_rows: int = 1024) -> str:

@@ -29,18 +29,17 @@ def metrics(runs: tuple[Path, ...], output: Path | None) -> None:
         from gpuprof_auto.outside.history.refresh import refresh
         from gpuprof_auto.outside.metrics import metrics_text, write_metrics
 
-        found, damage = [], []
+        found = []
         for run in {run.path.resolve(): run for run in map(follow_live_run, runs)}.values():
             if not run.exists():
                 raise InputError(f"{run.path} has no {run.processes.name}/ left to count from")
             sources = Sources([run.path])
-            damage += sources.problems  # follow_live_run has warned of these
             # So the next call reads only what is new, and no counter goes back as the rings come round.
-            is_live = any(process.folder.is_alive() for process in sources.processes)
+            is_live = any(not process.had_ended for process in sources.processes)
             is_own = run.processes.stat().st_uid == os.geteuid() and os.access(run.path, os.W_OK)
             found.append((sources, refresh(sources, saves=is_live and is_own)))
         text = metrics_text(found)
-    warn_of(problem for sources, _ in found for problem in sources.problems if problem not in damage)
+    warn_of(problem for sources, _ in found for problem in sources.problems)
     if output:
         write_metrics(output, text)
     else:

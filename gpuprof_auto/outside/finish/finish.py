@@ -46,32 +46,32 @@ def finish_run(run: RunDirectory, exit_status: int | None = None, ended: bool = 
 def finish_locked_run(
     run: RunDirectory, exit_status: int | None = None, ended: bool = True, writes_traces: bool = True
 ) -> Manifest:
-    logs = read_processes(run)
-    damage = [records.Warned("damaged-run", problem) for problem in find_damage(run, logs)]
+    processes = read_processes(run)
+    damage = [records.Warned("damaged-run", problem) for problem in find_damage(run, processes)]
     if damage:
         _keep_manifest(run)
     start = _with_exit_status(run, read_manifest(run), exit_status)
     with _as_warning(run, run.graph_captures, damage):  # first, so that the merges can name their kernels
-        publish_graph_captures(run, logs if writes_traces else [])
-    published = Publisher(run).publish(logs if writes_traces else [], ended)
+        publish_graph_captures(run, processes if writes_traces else [])
+    published = Publisher(run).publish(processes if writes_traces else [], ended)
     deleted = set(map(os.fsdecode, _lines_or_none(run.deleted)))
-    workers = sorted(_workers(logs), key=lambda worker: (worker.role or "", worker.rank))
+    workers = sorted(_workers(processes), key=lambda worker: (worker.role or "", worker.rank))
     captures = [
         msgspec.structs.replace(
             outcome,
             role=ready.rank.role or msgspec.UNSET,
             is_deleted=not deleted.isdisjoint([outcome.file, *outcome.other_files]) or msgspec.UNSET,
         )
-        for log in logs
-        if (ready := log.last(records.WorkerReady))
-        for outcome in capture_outcomes(log, published, ended)
+        for process in processes
+        if (ready := process.last(records.WorkerReady))
+        for outcome in capture_outcomes(process, published, ended)
     ]
     if ended and writes_traces and not captures:
         captures = _unarmed_windows(start, workers)
     to_merge = [capture for capture in captures if writes_traces and not capture.is_deleted]
-    merges = merge_captures(run, start.recorded_settings(), logs, to_merge, start.merges, ended)
+    merges = merge_captures(run, start.recorded_settings(), processes, to_merge, start.merges, ended)
     merges = [merge for merge in merges if merge.file not in deleted]
-    warnings = [warning for log in logs for warning in log.every(records.Warned)] + damage
+    warnings = [warning for process in processes for warning in process.every(records.Warned)] + damage
     warnings += (
         w for w in map(decode_record, _lines_or_none(run.monitor_warnings)) if isinstance(w, records.Warned)
     )
@@ -79,25 +79,31 @@ def finish_locked_run(
         left = "after SIGTERM there was no time for the timeline, or for the last captures and their merges"
         warnings.append(records.Warned("unfinished", f"{left}: run {run.command('finish')}"))
     overwritten, timeline_since = start.overwritten, start.timeline_since
-    if ended and writes_traces and (with_steps := [log for log in logs if log.has_step_log()]):
+    if (
+        ended
+        and writes_traces
+        and (with_steps := [process for process in processes if process.has_step_log()])
+    ):
         from gpuprof_auto.outside.finish.timeline import write_timeline  # loads Arrow
 
         with _as_warning(run, run.timeline, warnings):
             unreadable, overwritten, timeline_since = write_timeline(run, with_steps)
             warnings += unreadable
     nsys_reports = collect_nsys_reports(run, warnings) if ended and writes_traces else start.nsys_reports
-    started = (process for log in logs for process in log.every(records.ProcessStarted))
+    started = (found for process in processes for found in process.every(records.ProcessStarted))
     manifest = msgspec.structs.replace(
         start,
         exit_status=run.marked_exit_status() if start.exit_status is None else start.exit_status,
-        versions=start.versions | _versions(logs),
-        engines={found.name: found.version for log in logs for found in log.every(records.EngineFound)},
+        versions=start.versions | _versions(processes),
+        engines={
+            found.name: found.version for process in processes for found in process.every(records.EngineFound)
+        },
         engine_settings=next(
-            (found.values for log in logs for found in log.every(records.EngineSettings)), {}
+            (found.values for process in processes for found in process.every(records.EngineSettings)), {}
         ),
         ranks=workers,
-        hangs=_hangs(run, logs) if ended else read_hangs(run),
-        probes=_probes(logs, start.probes.asked),
+        hangs=_hangs(run, processes) if ended else read_hangs(run),
+        probes=_probes(processes, start.probes.asked),
         captures=sorted(captures, key=lambda capture: (capture.role or "", capture.rank or 0)),
         merges=merges,
         timeline=run.timeline.name if run.timeline.exists() else None,
@@ -105,8 +111,8 @@ def finish_locked_run(
         overwritten=overwritten,
         why_not_native=next(filter(None, (p.why_not_native for p in started)), None),
         nsys_reports=nsys_reports,
-        phases=[phase for log in logs for phase in read_phases(log)],
-        preflight=read_preflight(logs, start.recorded_settings().preflight_threshold),
+        phases=[phase for process in processes for phase in read_phases(process)],
+        preflight=read_preflight(processes, start.recorded_settings().preflight_threshold),
         warnings=list(dict.fromkeys(warnings)),
     )
     with _as_warning(run, run.manifest, manifest.warnings):

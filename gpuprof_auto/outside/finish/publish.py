@@ -55,11 +55,15 @@ class Publisher:
         return published
 
     def _publish(
-        self, log: Process, window: Window, capture: RecordedCapture, pieces: list[PieceWritten]
+        self, process: Process, window: Window, capture: RecordedCapture, pieces: list[PieceWritten]
     ) -> Published:
-        worker, process, started = log.last(WorkerReady), log.last(ProcessStarted), capture.started
-        entry = Published(log.folder.path.name, [piece.number for piece in pieces], started.capture_id)
-        if worker is None or process is None:
+        worker, process_start, started = (
+            process.last(WorkerReady),
+            process.last(ProcessStarted),
+            capture.started,
+        )
+        entry = Published(process.folder.path.name, [piece.number for piece in pieces], started.capture_id)
+        if worker is None or process_start is None:
             entry.problem = "its journal is damaged"
             return entry
         for attempt in count(1):  # another process may have had the same rank
@@ -69,7 +73,7 @@ class Publisher:
                 break
         steps = [asdict(step) for piece in pieces for step in piece.steps]
         header = {
-            "host_name": process.host,
+            "host_name": process_start.host,
             "distributedInfo": {"rank": worker.rank.number, "world_size": worker.rank.world_size},
             "gpuprof": {
                 "window": str(window),
@@ -78,17 +82,17 @@ class Publisher:
             },
         }
         try:
-            self._write_rpd_trace(entry, process.pid, pieces, name, header)
-            self._write_framework_trace(entry, log, pieces, name, header)
-            self._move_snapshots(entry, log, pieces, name)
+            self._write_rpd_trace(entry, process_start.pid, pieces, name, header)
+            self._write_framework_trace(entry, process, pieces, name, header)
+            self._move_snapshots(entry, process, pieces, name)
         except (InputError, OSError) as error:  # not recorded, so that `gpuprof finish` tries again
-            entry.problem = f"its pieces remain in {log.folder.path}: {error}"
+            entry.problem = f"its pieces remain in {process.folder.path}: {error}"
             return entry
         with open_private(self._run.published) as file:
             file.write(msgspec.json.encode(entry) + b"\n")
         for piece in pieces:
-            log.folder.piece(piece.number).trace.unlink(missing_ok=True)
-            shutil.rmtree(log.folder.piece(piece.number).ascend_folder, ignore_errors=True)
+            process.folder.piece(piece.number).trace.unlink(missing_ok=True)
+            shutil.rmtree(process.folder.piece(piece.number).ascend_folder, ignore_errors=True)
         return entry
 
     def _write_framework_trace(

@@ -41,9 +41,7 @@ def describe_ranks(processes: list[Process]) -> str:
 
 def live_workers(run: RunDirectory) -> list[Process]:
     read_manifest(run)
-    return [
-        process for process in read_processes(run) if process.last(WorkerReady) and process.folder.is_alive()
-    ]
+    return [process for process in read_processes(run) if process.last(WorkerReady) and not process.had_ended]
 
 
 def arm(run: RunDirectory, settings: Settings, variables: dict[str, str]) -> Order:

@@ -99,7 +99,7 @@ def read_status(runs: Sequence[RunDirectory], problems: list[str]) -> Status:
 
 
 def _startup(sources: Sources) -> Startup | None:
-    live = [process for process in sources.processes if process.folder.is_alive()]
+    live = [process for process in sources.processes if not process.had_ended]
     if any(process.totals() for process in live):
         return None
     is_first_life = not any(process.totals() for process in sources.processes)
@@ -120,15 +120,15 @@ def _gpu_status(sample: Sample) -> GpuStatus:
     )
 
 
-def _rank_status(log: Process, sources: Sources, sample: Sample | None) -> RankStatus | None:
-    worker, process, folder = log.last(WorkerReady), log.last(ProcessStarted), log.folder
-    if worker is None or process is None:
+def _rank_status(process: Process, sources: Sources, sample: Sample | None) -> RankStatus | None:
+    worker, started, folder = process.last(WorkerReady), process.last(ProcessStarted), process.folder
+    if worker is None or started is None:
         return None
     alive = folder.is_alive()
-    step = step_count(log.totals())
-    armed = [str(window.window) for window in log.open_windows()] if alive else []
+    step = step_count(process.totals())
+    armed = [str(window.window) for window in process.open_windows()] if alive else []
     status = RankStatus(
-        worker.rank.number, worker.rank.label, process.host, process.pid, alive, "running", step, armed
+        worker.rank.number, worker.rank.label, started.host, started.pid, alive, "running", step, armed
     )
     if sample and alive and sample.unix_ns > time.time_ns() - _RECENT_NS:
         status.gpu = _gpu_status(sample)
@@ -137,7 +137,7 @@ def _rank_status(log: Process, sources: Sources, sample: Sample | None) -> RankS
     now_ns = (
         time.monotonic_ns() if is_local else heartbeat.unix_ns
     )  # first, since reading outlasts many steps
-    if step_log := sources.step_log_of(log, _READ_S):
+    if step_log := sources.step_log_of(process, _READ_S):
         _add_recent_steps(
             status, step_log, now_ns if is_local else now_ns - step_log.header.unix_minus_monotonic_ns
         )

@@ -183,7 +183,7 @@ class HostClocks:
 
     def now_ns(self) -> int:
         """Or the last that is known of a run that has ended."""
-        live = [log for log in self._logs if log.process.folder.is_alive()]
+        live = [log for log in self._logs if not log.process.had_ended]
         ends_ns = [self.of(log) + log.last_ns for log in self._logs]
         ends_ns += [Heartbeat.of(log.process.folder).unix_ns for log in self._logs]
         ends_ns += [self.of(log) + time.monotonic_ns() for log in live if log.process.folder.local_pid]

@@ -15,6 +15,6 @@ def _signs_of_life(run: RunDirectory) -> tuple[bool, bool, bool]:
     """A server that is still loading has no worker yet, and one from `gpuprof env` has no launcher."""
     has_process = any(folder.is_alive() for folder in run.process_folders())
     has_worker = has_process and any(
-        log.last(WorkerReady) and log.folder.is_alive() for log in read_processes(run)
+        process.last(WorkerReady) and not process.had_ended for process in read_processes(run)
     )
     return has_worker, run.has_launcher(), has_process
