@@ -66,6 +66,7 @@ def ray_cluster(environment, folder):
         "--include-dashboard=false",
     ]
     command += ["--node-ip-address=127.0.0.1", f"--port={address[10:]}", f"--object-store-memory={10**8}"]
+    command += ["--min-worker-port=31000", "--max-worker-port=31999"]  # it refuses a --port among these
     with tempfile.TemporaryDirectory() as short_path, log.open("w") as output:  # it holds Unix sockets
         node = subprocess.Popen(
             [*command, f"--temp-dir={short_path}"],

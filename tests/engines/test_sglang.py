@@ -20,7 +20,7 @@ from tests.support.programs import RunFolder
 
 pytestmark = pytest.mark.engines
 
-VERSIONS = ["1.0.1", "0.5.4"]
+VERSIONS = ["1.0.1", pytest.param("0.5.4", marks=pytest.mark.exhaustive)]
 STAGE_COLORS = {
     "scheduler.recv_requests": "blue",
     "scheduler.process_input_requests": "purple",
@@ -81,7 +81,7 @@ def copy_into_another_package(site):
         ],
         ("1.0.1", [], ["TP-0"], "built in"),
         *[("1.0.1", [flag], ranks, "built in") for flag, ranks in LAYOUTS.items()],
-        ("1.0.1", ["--tp=2"], LAYOUTS["--tp=2"], "another"),
+        pytest.param("1.0.1", ["--tp=2"], LAYOUTS["--tp=2"], "another", marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )
@@ -224,7 +224,7 @@ def test_batch_overlap_operations_have_one_span_each(version, project, nvtx_list
     assert sorted(found.name for found in nvtx_listener.ranges()) == sorted(expected)
 
 
-@pytest.mark.parametrize("version", ["1.0.1", pytest.param("0.5.4", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("version", VERSIONS)
 def test_idle_minute_nvtx_flag_and_the_engines_own_profiler(version, tiny_llama, tmp_path, nvtx_listener):
     run = RunFolder(tmp_path / "run")
     options = "--capture decode:12,decode:1000:start_step=100"

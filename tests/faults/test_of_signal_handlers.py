@@ -13,13 +13,16 @@ ALARMS = """
         raised += 1
         raise {exception}
 
+    def until_alarm(turn):  # on Python 3.13, a try around a loop misses what is raised as it jumps back
+        while raised == turn:
+            {work}
+
     signal.signal(signal.SIGALRM, on_alarm)
     step()
     for turn in range(300):
         try:
             signal.setitimer(signal.ITIMER_REAL, 0.0002 + turn * 1e-6)
-            while raised == turn:
-                {work}
+            until_alarm(turn)
         except {exception}:
             caught += 1
     print(raised, caught)

@@ -44,6 +44,7 @@ def test_a_large_window_holds_all_its_steps_and_operators(project):
     assert (trace.steps, trace.names("cpu_op").count("aten::sin")) == ([DECODE] * 40, 40 * 300)
 
 
+@pytest.mark.slow
 def test_ranks_cut_at_the_same_steps_and_the_slowest_writer_sets_the_size(project):
     ranks = """
         rank = int(os.fork() == 0)
@@ -60,6 +61,7 @@ def test_ranks_cut_at_the_same_steps_and_the_slowest_writer_sets_the_size(projec
     assert first == second and max(map(len, first[1:])) <= 0.25 / 0.025
 
 
+@pytest.mark.slow
 def test_writing_uses_up_no_max_seconds_and_a_write_that_cannot_be_split_is_told(project):
     project.write("main.py", SLOW_WRITES, "WRITE_S = 0.6\nfor _ in range(4): step()")
     run = project.profile(f"{STEP} --capture decode:4:max_pause=0.01:max_seconds=1")
