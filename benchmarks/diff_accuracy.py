@@ -25,15 +25,16 @@ def compare(project: Project, old: Path, new: Path) -> tuple[int, str | None]:
 
 
 if __name__ == "__main__":
-    passed, flagged = [], []
+    statuses, flagged = [], []
     with tempfile.TemporaryDirectory() as name:
         project = Project(Path(name))
         for seed in range(0, 3 * COMPARISONS, 3):
             old, same, slower = (run_once(project, seed + n, share) for n, share in enumerate((0, 0, 0.05)))
-            passed.append(compare(project, old, same)[0] == 0)
+            statuses.append(compare(project, old, same)[0])
             flagged.append(compare(project, old, slower) == (1, "sample"))
     scores = [
         Score("A 5% regression is flagged, and its span named", flagged, at_least=0.95),
-        Score("Identical code passes", passed, at_least=0.95),
+        Score("Identical code passes", [status == 0 for status in statuses], at_least=0.95),
+        Score("Identical code is called slower", [status == 1 for status in statuses]),
     ]
     sys.exit(not print_scores(scores))

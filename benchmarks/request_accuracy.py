@@ -24,6 +24,8 @@ def scores_of(engine: str, rounds: int, folder: Path) -> list[Score]:
     for sent, ours in pairs:
         if sent.cause and not has_its_cause(sent, ours):
             print(f"{engine}: {sent.cause} was called {ours['cause']}: {ours['parts_ms']}", file=sys.stderr)
+        if sent.engine_ms and not is_close(ours["total_ms"], sent.engine_ms):
+            print(f"{engine}: {sent.engine_ms:.1f} ms were counted as {ours['parts_ms']}", file=sys.stderr)
     outcomes = {
         "found, with its token counts": [
             s.id in found and has_its_counts(s, found[s.id]) for s in trials.sent
