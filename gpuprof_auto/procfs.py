@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 
 class ProcessStat(NamedTuple):
+    name: str
     state: str  # one letter, as ps shows it
     parent: int
     start_ticks: int  # since boot; 0 in some sandboxes
@@ -14,11 +15,17 @@ class ProcessStat(NamedTuple):
 
 def read_stat(pid: int | str) -> ProcessStat | None:
     try:
-        # The command's name comes first, in parentheses, and may hold anything.
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        # The name is in parentheses, and may hold anything.
+        head, _, tail = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")
     except OSError:
         return None
-    return ProcessStat(fields[0].decode(), int(fields[1]), int(fields[19]))
+    fields = tail.split()
+    return ProcessStat(head.partition("(")[2], fields[0], int(fields[1]), int(fields[19]))
+
+
+def own_threads() -> list[ProcessStat]:
+    found = (read_stat(f"self/task/{thread.name}") for thread in Path("/proc/self/task").glob("*"))
+    return [stat for stat in found if stat]
 
 
 def own_start_ns() -> int:

@@ -33,6 +33,37 @@ WORKERS = """
         [worker.start() for worker in workers]
         [worker.join() for worker in workers]
 """
+HELD_UP = """
+    import ctypes, multiprocessing, os, time
+    from pathlib import Path
+
+    SEIZE, INTERRUPT, DETACH, ANY_THREAD = 0x4206, 0x4207, 17, 0x40000000
+    ptrace = ctypes.CDLL(None).ptrace
+    is_warm, is_held, collective = (multiprocessing.Barrier(parties) for parties in (3, 3, 2))
+
+    def step():
+        collective.wait()
+
+    def work(rank):
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+        step(), is_warm.wait(), is_held.wait()
+        time.sleep(0.3 * rank)  # so that rank 0 starts nsys
+        step(), step()
+
+    workers = [multiprocessing.get_context("fork").Process(target=work, args=(rank,)) for rank in range(2)]
+    [worker.start() for worker in workers]
+    is_warm.wait()
+    threads = Path(f"/proc/{workers[1].pid}/task").iterdir()
+    held = [int(thread.name) for thread in threads if "python" not in (thread / "comm").read_text()]
+    for thread in held:
+        assert ptrace(SEIZE, thread, 0, 0) == ptrace(INTERRUPT, thread, 0, 0) == 0
+        os.waitpid(thread, ANY_THREAD)
+    is_held.wait()
+    time.sleep(1)
+    [ptrace(DETACH, thread, 0, 0) for thread in held]
+    [worker.join() for worker in workers]
+    print(bool(held))
+"""
 
 
 @pytest.fixture
@@ -58,6 +89,7 @@ def test_each_window_gets_a_report_with_its_steps_from_every_worker(project, wit
     assert run.manifest["nsys_reports"] == [
         f"nsys.{n}.{end}" for n in (1, 2, 3) for end in ("nsys-rep", "sqlite")
     ]
+    assert "Nsight Systems wrote nsys.1.nsys-rep, nsys.1.sqlite and 4 more\n" in run.stderr
     pids = [worker["pid"] for worker in run.manifest["ranks"]]
     for export, step, count in (
         ("nsys.1.sqlite", PREFILL, 1),
@@ -67,6 +99,13 @@ def test_each_window_gets_a_report_with_its_steps_from_every_worker(project, wit
         assert ranges(run.directory / export) == {
             (pid, name): count for pid in pids for name in (step, "embed", "head")
         }
+
+
+def test_a_rank_whose_nsys_threads_get_no_core_is_still_in_the_window(project, with_nsys):
+    project.write("main.py", "import torch", HELD_UP)
+    run = project.profile("--nsys --step-function __main__:step --capture any:1:start_step=2", **with_nsys)
+    recorded = {pid for pid, _ in ranges(run.directory / "nsys.1.sqlite")}
+    assert (run.stdout, recorded) == ("True\n", {worker["pid"] for worker in run.manifest["ranks"]})
 
 
 def test_streams_and_exit_status_are_the_programs_and_the_export_has_no_secret(project, with_nsys):

@@ -211,7 +211,8 @@ def _phases(manifest: Manifest) -> Iterator[str]:
 
 def _nsys(run: RunDirectory, manifest: Manifest) -> Iterator[str]:
     if manifest.nsys_reports:
-        yield f"Nsight Systems wrote {', '.join(manifest.nsys_reports)}"
+        first, rest = manifest.nsys_reports[:2], manifest.nsys_reports[2:]
+        yield f"Nsight Systems wrote {', '.join(first)}" + (f" and {len(rest)} more" if rest else "")
         is_scrubbed = not any(".sqlite" in warning.message for warning in manifest.warnings)
         of_export = "; the .sqlite does not" if is_scrubbed else ""
         yield f"an .nsys-rep may hold the program's arguments and environment{of_export}"

@@ -13,9 +13,12 @@ from pathlib import Path
 from gpuprof_auto.inside.capture.backends.backend import Unavailable
 from gpuprof_auto.inside.mapping import FileLock
 from gpuprof_auto.polling import wait_until
+from gpuprof_auto.procfs import own_threads
 
 _LONGEST_WAIT_S = 5
-_OTHERS_BEGIN_S = 0.1  # a window that begins at once can lack the other processes' ranges
+# A start returns before the other processes record. Each gets a message, which nsys's threads in it act on.
+_DELIVERY_S, _LONGEST_START_S = 0.1, 2
+_NSYS_THREADS = ("NSys", "CommsProcess")
 _wait_until = functools.partial(wait_until, most_s=_LONGEST_WAIT_S, every_s=0.002)
 
 
@@ -33,11 +36,12 @@ class NsysSession:
         self._is_leader = _try_lock(self._leading)  # held for life
         if self._is_leader:
             start()
-            time.sleep(_OTHERS_BEGIN_S)
+            time.sleep(_DELIVERY_S)
             self._add(1 + self._count() % 2)  # an earlier leader may have been killed
         elif _wait_until(lambda: self._count() % 2 == 1 and self._count() > self._joined_at):
             self._joined_at = self._count()
             _try_lock(self._following)
+            _wait_until(_nsys_threads_are_asleep, most_s=_LONGEST_START_S)
         else:
             raise Unavailable("the rank that drives nsys was not capturing: choose one replica with --ranks")
 
@@ -62,6 +66,10 @@ class NsysSession:
 @functools.cache
 def session_of(path: Path, pid: int) -> NsysSession:
     return NsysSession(path)
+
+
+def _nsys_threads_are_asleep() -> bool:
+    return all(one.state == "S" for one in own_threads() if any(name in one.name for name in _NSYS_THREADS))
 
 
 def _try_lock(lock: FileLock) -> bool:
