@@ -32,11 +32,11 @@ _HELD_BY = {"limit": " behind the limit on running requests", "cache": " for roo
 
 
 @click.command(cls=Command)
-@click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.argument("run", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--watch", is_flag=True, help="Show it again every second, until the run ends.")
 @click.option("--check", is_flag=True, help="Print only a hang, and exit with 1 while there is one.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object; with --watch, one a line.")
-def status(runs: tuple[Path, ...], watch: bool, check: bool, as_json: bool) -> None:
+def status(run: tuple[Path, ...], watch: bool, check: bool, as_json: bool) -> None:
     """Show what each rank of a run is doing now, and which one a hang is waiting for.
 
     \b
@@ -52,7 +52,7 @@ def status(runs: tuple[Path, ...], watch: bool, check: bool, as_json: bool) -> N
         from gpuprof_auto.outside.hangs.find import hangs_of, present_hang
         from gpuprof_auto.outside.live.status import read_status
 
-        directories = list(dict.fromkeys(map(follow_live_run, runs)))
+        directories = list(dict.fromkeys(map(follow_live_run, run)))
         if check and not as_json:  # reads no step log while all is well
             hang = present_hang(Sources([directory.path for directory in directories]))
             click.echo(printable("\n".join(hang.lines())) if hang else "no hang")
