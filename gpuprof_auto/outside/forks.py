@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -11,11 +12,15 @@ from typing import Any
 
 _CLEAN_UP_S = 0.2
 
+# A fork inherits each lock that another thread holds, such as cached_property's or an import's, and would
+# wait on it for ever. So a thread holds this one while it works, and while it forks.
+fork_lock = threading.Lock()
+
 
 def _start_in_a_fork(work: Callable[[], object]) -> int:
     """Returns the pid of the fork, which exits with 0 unless the work raises."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # the launcher's other threads hold no lock
+        warnings.simplefilter("ignore", DeprecationWarning)  # of other threads: see fork_lock
         if pid := os.fork():
             return pid
     try:
@@ -37,7 +42,10 @@ def start_interruptible(work: Callable[[], object], number: int) -> int:
 
 
 def ask_a_fork(work: Callable[[], object]) -> Any:
-    """So the launcher stays small. The answer comes as JSON."""
+    """So the launcher stays small. The answer comes as JSON.
+
+    The caller holds `fork_lock`, which is released while the fork works.
+    """
     read_end, write_end = os.pipe()
     with os.fdopen(read_end) as reader, os.fdopen(write_end, "w") as writer:
 
@@ -47,9 +55,13 @@ def ask_a_fork(work: Callable[[], object]) -> Any:
 
         pid = _start_in_a_fork(answer)
         writer.close()
-        line = reader.readline()  # another thread's fork may keep the pipe open
-    with suppress(ChildProcessError):  # the launcher's main thread reaps any child
-        os.waitpid(pid, 0)
+        fork_lock.release()
+        try:
+            line = reader.readline()
+            with suppress(ChildProcessError):  # the launcher's main thread reaps any child
+                os.waitpid(pid, 0)
+        finally:
+            fork_lock.acquire()
     return json.loads(line)
 
 

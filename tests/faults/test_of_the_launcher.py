@@ -14,6 +14,31 @@ from tests.support.programs import RunFolder, eventually
 
 STEP_AND_EXIT = STEP + "for _ in range(50): step()\nraise SystemExit(7)"
 LIST_DESCRIPTORS = "for fd in $(seq 0 40); do [ -e /proc/$$/fd/$fd ] && open=$open,$fd; done; echo $open > $0"
+# One thread holds a lock that forks need, as it might cached_property's, and every fork is a little late.
+LAUNCHER_WITH_A_SLOW_THREAD = """
+    import os, threading, time
+    from gpuprof_auto.outside.cli.run import gpuprof_run
+    from gpuprof_auto.outside.monitor import helper
+    from gpuprof_auto.outside.runs.processes import Process
+
+    lock, every = threading.Lock(), Process.every
+
+    def hold_the_lock(run):
+        with lock:
+            open("held", "w").close()
+            time.sleep(0.4)
+
+    def need_the_lock(*arguments):
+        if not lock.acquire(timeout=5):
+            open("deadlocked", "w").close()
+            os._exit(1)
+        lock.release()
+        return every(*arguments)
+
+    helper.local_devices, Process.every = hold_the_lock, need_the_lock
+    os.register_at_fork(before=lambda: time.sleep(0.1))
+    gpuprof_run()
+"""
 
 
 @contextmanager
@@ -82,6 +107,25 @@ def test_a_pipe_that_the_program_closes_is_closed(project):
             assert (readiness.read(), launcher.stdout.read()) == ("ready\n", "")
         print(file=launcher.stdin, flush=True)
         assert launcher.wait(120) == 7
+
+
+def test_no_fork_inherits_a_lock_that_another_thread_holds(project):
+    project.write("launcher.py", LAUNCHER_WITH_A_SLOW_THREAD)
+    project.write(
+        "main.py",
+        STEP,
+        """
+        import os, time
+        for _ in range(50): step()
+        for _ in range(2):  # the fork that publishes meets the first round, and the closing one the second
+            while not os.path.exists("held"): time.sleep(0.01)
+            os.remove("held")
+        raise SystemExit(7)
+        """,
+    )
+    project.run("python", "launcher.py", *launcher_command(project, STEPS)[1:], "python", "main.py", expect=7)
+    assert not (project.path / "deadlocked").exists()
+    assert_whole(RunFolder(project.path / "run"))
 
 
 @contextmanager

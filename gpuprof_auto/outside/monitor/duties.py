@@ -8,13 +8,14 @@ from contextlib import contextmanager, suppress
 from gpuprof_auto.outside.files import locked
 from gpuprof_auto.outside.finish.finish import finish_locked_run
 from gpuprof_auto.outside.finish.summary import describe_news
-from gpuprof_auto.outside.forks import ask_a_fork
+from gpuprof_auto.outside.forks import ask_a_fork, fork_lock
 from gpuprof_auto.outside.hangs.watch import HangWatch
 from gpuprof_auto.outside.monitor.helper import Helper
 from gpuprof_auto.rundir.layout import RunDirectory
 from gpuprof_auto.settings.options import Settings
 
 _POLL_S = 1
+_LONGEST_DUTY_S = 1  # a longer one waits for a file or a stream, and must not keep us from ending
 
 
 @contextmanager
@@ -28,7 +29,7 @@ def monitoring(run: RunDirectory, settings: Settings, announce: Callable[[str], 
     def repeat(*duties: Callable[[], None]) -> None:
         while not stopped.wait(_POLL_S):
             for duty in duties:
-                with suppress(Exception):  # the final pass meets it again, and reports it
+                with fork_lock, suppress(Exception):  # the final pass meets it again, and reports it
                     duty()
 
     hangs, helper = HangWatch(run, announce_until_stopped), Helper(run, settings, announce_until_stopped)
@@ -40,6 +41,7 @@ def monitoring(run: RunDirectory, settings: Settings, announce: Callable[[str], 
         yield
     finally:
         stopped.set()
+        fork_lock.acquire(timeout=_LONGEST_DUTY_S)  # for good: the closing work forks too
         helper.stop()
         hangs.run_has_ended()
 
